@@ -1,0 +1,1 @@
+"""What every runbus process needs: settings, backoff, logs, metrics, traces, health and shutdown."""

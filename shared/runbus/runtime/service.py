@@ -1,0 +1,136 @@
+"""The shell around every service: logs, `/health`, `/ready`, `/metrics`, signals and a clean stop."""
+
+import asyncio
+import gc
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import uvicorn
+import uvloop
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from runbus.runtime import logs
+from runbus.runtime.logs import log
+from runbus.runtime.settings import Port, Settings, invalid, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings(Settings):
+    bind: str = setting("0.0.0.0", "The address that the service's ports listen on.")
+    ops_port: Port = setting(0, "The port of /health, /ready and /metrics; 0 takes any free one and logs it.")
+    log_level: logs.Level = setting("info", "debug, info, warning or error.")
+    log_format: logs.Format = setting("auto", "json, text, or auto: text in a terminal and json elsewhere.")
+
+
+class Service:
+    """What a service's main function shares with its shell."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.stopping = asyncio.Event()
+        """Set by SIGTERM or SIGINT. The main function then drains and returns."""
+        self.checks: dict[str, Callable[[], bool]] = {}
+        """What `/ready` depends on."""
+        self.notes: dict[str, Callable[[], object]] = {}
+        """What `/ready` reports without depending on it."""
+        self.started = False
+
+    def announce(self, **facts: object) -> None:
+        """Say that start-up is over."""
+        self.started = True
+        gc.freeze()
+        log.info("service.ready", **facts)
+
+    def probes(self) -> list[Route]:
+        async def health(_: Request) -> Response:
+            return JSONResponse({"status": "ok", "service": self.name})
+
+        async def ready(_: Request) -> Response:
+            checks = {"serving": self.started and not self.stopping.is_set()}
+            checks |= {name: check() for name, check in self.checks.items()}
+            notes = {name: note() for name, note in self.notes.items()}
+            is_ready = all(checks.values())
+            return JSONResponse({"ready": is_ready, "checks": checks, **notes}, 200 if is_ready else 503)
+
+        return [Route("/health", health), Route("/ready", ready)]
+
+
+def run_service(name: str, settings: ServiceSettings, main: Callable[[Service], Awaitable[None]]) -> None:
+    logs.configure(name, settings.log_level, settings.log_format)
+    # Runs allocate fast and leave few cycles; the default threshold spends a tenth of the CPU looking for them.
+    gc.set_threshold(50_000, 20, 20)
+    with suppress(ValueError):  # each reader is a socket, and the usual soft limit is 1,024
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        uvloop.run(_serve(Service(name), settings, main))
+    except ExceptionGroup as group:
+        raise sole_cause(group) from None
+
+
+def sole_cause(error: BaseException) -> BaseException:
+    """The first failure inside whatever task groups wrapped it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+async def _serve(service: Service, settings: ServiceSettings, main: Callable[[Service], Awaitable[None]]) -> None:
+    async def metrics(_: Request) -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    work = asyncio.ensure_future(main(service))
+
+    def stop() -> None:
+        # Before start-up is over there is nothing to drain, and a second signal does not wait.
+        if service.stopping.is_set() or not service.started:
+            work.cancel()
+        service.stopping.set()
+        log.info("service.stopping")
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    ops = Starlette(routes=[*service.probes(), Route("/metrics", metrics)])
+    async with serve_http(ops, listen(settings.bind, settings.ops_port, "ops_port")):
+        with suppress(asyncio.CancelledError):
+            await work
+    log.info("service.stopped")
+
+
+def listen(address: str, port: int, setting_name: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family, backlog=4096)
+    except OSError as error:
+        raise invalid(setting_name, f"cannot listen on {address}:{port}. {error.strerror}") from error
+    log.info("service.listening", **{setting_name: listener.getsockname()[1]})
+    return listener
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the shell has them
+
+
+@asynccontextmanager
+async def serve_http(app: ASGIApp, listener: socket.socket, *, drain: int = 1, **options: Any) -> AsyncIterator[None]:
+    """Serve `app` during the block. Requests that are open at its end get `drain` seconds."""
+    quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "lifespan": "off"}
+    config = uvicorn.Config(app, http="httptools", backlog=4096, timeout_graceful_shutdown=drain, **quiet | options)
+    server = _Server(config)
+    async with anyio.create_task_group() as group:
+        group.start_soon(server.serve, [listener])
+        yield
+        server.should_exit = True

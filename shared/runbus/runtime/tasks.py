@@ -1,0 +1,50 @@
+"""Background work that outlives its caller."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from runbus.errors import RunbusError
+from runbus.runtime.logs import log
+
+
+class Tasks:
+    """Tasks that fail alone: where a task group would stop the service, a failure here is only logged."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._forget)
+
+    async def finish(self, patience: float = 0) -> None:
+        """Wait up to `patience` seconds for what is running, then cancel the rest."""
+        if self._running and patience:
+            await asyncio.wait(self._running, timeout=patience)
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            _report(error)
+
+
+async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:
+    """Do `work` now and after each pause, whether or not the last round failed."""
+    while True:
+        try:
+            await work()
+        except Exception as error:
+            _report(error)
+        await asyncio.sleep(seconds)
+
+
+def _report(error: BaseException) -> None:
+    if isinstance(error, RunbusError) and error.retryable:
+        log.debug("task.postponed", code=error.code, reason=error.message)
+    else:
+        log.error("task.failed", exc_info=error)
