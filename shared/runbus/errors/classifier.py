@@ -13,7 +13,7 @@ from runbus.errors.provider_rules import code_for_status, code_for_words
 from runbus.errors.retry_hints import retry_hint
 
 _MAX_WORDS = 4000
-_PROVIDER_KINDS = ("auth", "rate_limit", "context_length", "provider")
+PROVIDER_KINDS = ("auth", "rate_limit", "context_length", "provider")
 _LABEL_FIELDS = ("code", "type", "status", "reason", "error_code", "quotaId", "blockReason")
 _MESSAGE_FIELDS = ("message", "error", "detail", "raw", "retryDelay", "title")
 
@@ -87,7 +87,7 @@ def _causes(error: BaseException, seen: set[int]) -> Iterator[BaseException]:
 
 def _classify_one(error: BaseException) -> RunbusError | None:
     if isinstance(error, RunbusError):
-        return error if error.kind in _PROVIDER_KINDS else None
+        return error if error.kind in PROVIDER_KINDS else None
     names = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(error).__mro__]
     if any(map(_NO_CONNECTION.fullmatch, names)):
         return ProviderError(code="NETWORK")

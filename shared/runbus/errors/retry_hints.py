@@ -34,7 +34,7 @@ def _resets_of_spent_limits(headers: Mapping[str, str]) -> list[float]:
 
 
 def _delay(value: str, headers: Mapping[str, str]) -> float | None:
-    """A header that holds seconds, a duration, a Unix time or a date. The provider's own clock measures the last two."""
+    """A header that holds seconds, a duration, a Unix time or a date. Its sender's clock measures the last two."""
     now = _timestamp(headers.get("date", "")) or datetime.now(UTC).timestamp()
     number = _number(value)
     if number is None:
