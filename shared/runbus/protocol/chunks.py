@@ -100,7 +100,7 @@ class Expander:
         else:
             item = _first_item(kind, chunk)
             shared = {key: value for key, value in extras.items() if key in ("timestamp", "metadata")}
-            events = [*self._end(lane), {**item.start, **(shared if has_content else extras), **item.start}]
+            events = [*self._end(lane), {**(shared if has_content else extras), **item.start}]
             self.lanes[lane] = item
         if has_content:
             events.append({"type": kind.content, **item.address, "delta": chunk.get("delta", ""), **extras})

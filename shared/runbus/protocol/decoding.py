@@ -1,5 +1,6 @@
 """Reads events and run inputs into their types, refusing the values that the official client refuses."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, cast, get_args
 
@@ -16,6 +17,7 @@ from runbus.protocol.events import (
     RunError,
     RunStarted,
     StateDelta,
+    ToolCallResult,
     UnknownEvent,
 )
 from runbus.protocol.messages import JsonObject, RunAgentInput
@@ -29,10 +31,11 @@ _RETIRED = {f"THINKING_{name}" for name in ("START", "END")} | {
     f"THINKING_TEXT_MESSAGE_{name}" for name in ("START", "CONTENT", "END")
 }
 _NEWER = object()
+_PATH = re.compile(r"(\.\w+|\[\d+\])+`")
 
 decode_typed = msgspec.json.Decoder(KnownEvent).decode
-"""The quick first try. What it refuses may still be valid, and `NEEDS_MORE_CHECKS` is not finished by it."""
-NEEDS_MORE_CHECKS = frozenset({StateDelta, ActivityDelta, RunError, MessagesSnapshot})
+"""The quick first try. What it refuses may still be valid, and a few events need more checks than their types."""
+_NEEDS_MORE_CHECKS = frozenset({StateDelta, ActivityDelta, RunError, MessagesSnapshot, ToolCallResult})
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -42,7 +45,7 @@ def decode_event(data: bytes | msgspec.Raw) -> Event:
         raise bad_value("invalid-json", None, f"it is nested deeper than {MAX_DEPTH} levels")
     try:
         event: Event = decode_typed(data)
-        if type(event) not in NEEDS_MORE_CHECKS and not (type(event) is RunStarted and event.input):
+        if type(event) not in _NEEDS_MORE_CHECKS and not (type(event) is RunStarted and event.input):
             return event
     except UNREADABLE:
         pass
@@ -71,7 +74,7 @@ def convert_event(value: Any) -> Event:
             value = _prune(value, _SHAPES[name], nulls=False, newer=True)
             event = msgspec.convert(value, _CLASSES[name])
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        raise bad_value("invalid-event", name, str(error)) from error
+        raise bad_value("invalid-event", name, _as_sent(error, value)) from error
     for problem in _problems_beyond_types(event, value):
         raise bad_value("invalid-event", name, problem)
     return event
@@ -89,6 +92,10 @@ def _problems_beyond_types(event: Event, value: JsonObject) -> Iterator[str]:
                 for field in ("provider", "reasoningTokens", "cachedInputTokens", "cacheWriteInputTokens"):
                     if usage.get(field, 0) is None:
                         yield f"Expected a value, got `null` - at `$.usage[{index}].{field}`"
+        case ToolCallResult(content=list()):  # and this one only in the parts of a message
+            for index, part in enumerate(value["content"]):
+                if part["type"] in ("image", "audio", "video", "document") and part.get("metadata", 0) is None:
+                    yield f"Expected a value, got `null` - at `$.content[{index}].metadata`"
         case MessagesSnapshot():
             yield from _untyped_calls(value["messages"], "$.messages")
         case RunStarted(input=RunAgentInput()):
@@ -111,7 +118,7 @@ def parse_input(value: JsonObject) -> RunAgentInput:
             value = _prune(value, _INPUT_SHAPE, nulls=True, newer=True)
             run_input = msgspec.convert(value, RunAgentInput)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        raise _bad_request(str(error)) from error
+        raise _bad_request(_as_sent(error, value)) from error
     for problem in _untyped_calls(value["messages"], "$.messages"):
         raise _bad_request(problem)
     return run_input
@@ -130,6 +137,26 @@ def without_nulls(event: JsonObject) -> JsonObject:
     return cast(JsonObject, _prune(event, shape, nulls=True, newer=False))
 
 
+class _Thinned(list[Any]):
+    """A list without its newer entries. It remembers where the others stood."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.positions = [position for position, entry in enumerate(entries) if entry is not _NEWER]
+        super().__init__(entries[position] for position in self.positions)
+
+
+def _as_sent(error: Exception, pruned: Any) -> str:
+    """msgspec's message, with its path counting the entries that the sender wrote and not those that were kept."""
+    problem, marker, path = str(error).rpartition(" - at `$")
+    if not marker or not _PATH.fullmatch(path):
+        return str(error)
+    steps = ""
+    for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path):
+        steps += f".{key}" if key else f"[{pruned.positions[int(index)] if isinstance(pruned, _Thinned) else index}]"
+        pruned = pruned[key or int(index)]
+    return f"{problem}{marker}{steps}`"
+
+
 def _prune(value: Any, shape: inspect.Type, *, nulls: bool, newer: bool) -> Any:
     """Copies `value` without its optional nulls, or without the union members that a newer AG-UI has added.
 
@@ -139,8 +166,8 @@ def _prune(value: Any, shape: inspect.Type, *, nulls: bool, newer: bool) -> Any:
     if isinstance(value, list | tuple):
         for option in options:
             if isinstance(option, inspect.ListType):
-                entries = (_prune(entry, option.item_type, nulls=nulls, newer=newer) for entry in value)
-                return [entry for entry in entries if entry is not _NEWER]
+                entries = [_prune(entry, option.item_type, nulls=nulls, newer=newer) for entry in value]
+                return _Thinned(entries) if _NEWER in entries else entries
     elif isinstance(value, dict):
         structs = [option for option in options if isinstance(option, inspect.StructType)]
         for struct in structs:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
-from runbus.protocol.encoding import MAX_DEPTH, check_depth, encode
+from runbus.errors import SerializationError
+from runbus.protocol.encoding import encode
 from runbus.protocol.events import Event, StateDelta, StateSnapshot
 from runbus.protocol.messages import JsonObject
 from runbus.protocol.patch import same
@@ -27,8 +26,10 @@ def diff_state(old: Any, new: Any) -> Event | None:
             return snapshot
         operations.append(operation)
     delta = StateDelta(delta=operations)
-    data = msgspec.json.encode(delta)
-    return delta if len(data) < snapshot_size and check_depth(data, MAX_DEPTH) else snapshot
+    try:
+        return delta if len(encode(delta)) < snapshot_size else snapshot
+    except SerializationError:  # a patch nests its values deeper than a snapshot does
+        return snapshot
 
 
 def _changes(old: Any, new: Any, path: str) -> Iterator[JsonObject]:

@@ -37,7 +37,10 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, msgspec.Raw):
         return msgspec.json.decode(value)
     if hasattr(type(value), "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
+        try:
+            return value.model_dump(mode="json", by_alias=True)
+        except UnicodeEncodeError:  # a lone surrogate in a key, which `encode` will mend
+            return value.model_dump(by_alias=True)
     if isinstance(value, str):  # msgspec takes no subclass of str or float, such as Markup or numpy's float64
         return str.__str__(value)
     if isinstance(value, float):

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-from runbus.errors import VerificationError
-from runbus.protocol.encoding import MAX_DEPTH, check_depth
+from runbus.errors import SerializationError, VerificationError
+from runbus.protocol.encoding import MAX_DEPTH, check_depth, encode
 from runbus.protocol.messages import JsonObject
 from runbus.protocol.rules import shorten, violation
 
@@ -25,7 +26,12 @@ def same(left: Any, right: Any) -> bool:
     """Equality of JSON values: unlike in Python, true is not 1."""
     if left is right:
         return True
-    return bool(left == right) and (msgspec.json.encode(left) == msgspec.json.encode(right) or _same_kinds(left, right))
+    if left != right:
+        return False
+    with suppress(UnicodeEncodeError):  # comparing the JSON is only a short cut
+        if msgspec.json.encode(left) == msgspec.json.encode(right):
+            return True
+    return _same_kinds(left, right)
 
 
 def _same_kinds(left: Any, right: Any) -> bool:
@@ -34,11 +40,6 @@ def _same_kinds(left: Any, right: Any) -> bool:
     if isinstance(left, list):
         return all(map(_same_kinds, left, right))
     return isinstance(left, bool) == isinstance(right, bool)
-
-
-def touches_prototype(keys: list[str]) -> bool:
-    """The official client skips a patch with such a path."""
-    return "__proto__" in keys or ("constructor", "prototype") in pairwise(keys)
 
 
 def malformed_operation(operation: JsonObject) -> str | None:
@@ -93,7 +94,7 @@ class Document:
             for index, operation in enumerate(patch):
                 try:
                     self._perform(operation)
-                except _Misfit as misfit:
+                except (_Misfit, SerializationError) as misfit:
                     for undo in reversed(self._undo):
                         undo()
                     raise _refusal(event_type, item_id, index, operation, misfit) from None
@@ -162,7 +163,7 @@ class Document:
             self._undo.append(partial(parent.pop, key))
         else:
             at_end = isinstance(parent, list) and key in ("-", str(len(parent)))
-            index = len(parent) if at_end else int(_slot(parent, key))
+            index = len(parent) if at_end else _slot(parent, key)
             parent.insert(index, value)
             self._undo.append(partial(parent.pop, index))
 
@@ -178,12 +179,12 @@ class Document:
 
 def _keys(pointer: str) -> list[str]:
     keys = [key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")]
-    if touches_prototype(keys):
+    if "__proto__" in keys or ("constructor", "prototype") in pairwise(keys):
         raise _Misfit("JavaScript clients refuse a path through a prototype")
     return keys
 
 
-def _slot(parent: Any, key: str) -> str | int:
+def _slot(parent: Any, key: str) -> Any:
     if isinstance(parent, dict) and key in parent:
         return key
     if isinstance(parent, list) and _INDEX.fullmatch(key) and int(key) < len(parent):
@@ -193,14 +194,14 @@ def _slot(parent: Any, key: str) -> str | int:
 
 def _encode_for(path: list[str], value: Any) -> bytes:
     """Refuses a value that would make the document too deep to be sent in a snapshot."""
-    data = msgspec.json.encode(value)
+    data = encode(value)
     if len(path) > MAX_DEPTH or not check_depth(data, MAX_DEPTH - len(path)):
         raise _Misfit(f"the result would be nested deeper than {MAX_DEPTH} levels")
     return data
 
 
 def _refusal(
-    event_type: str, item_id: str | None, index: int, operation: JsonObject, misfit: _Misfit
+    event_type: str, item_id: str | None, index: int, operation: JsonObject, misfit: Exception
 ) -> VerificationError:
     summary = shorten(f"{operation.get('op')} {operation.get('path')}")
     return violation("patch-failed", event_type, item_id, f"operation {index} ({summary!r}) fails, as {misfit}")

@@ -26,7 +26,7 @@ _LONGEST_QUOTE = 200
 
 def shorten(text: str) -> str:
     """Keeps an error small, whatever the size of the value that it quotes."""
-    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "…"
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE // 2]}…{text[-_LONGEST_QUOTE // 2 :]}"
 
 
 def bad_value(rule: str, event_type: str | None, problem: str) -> ProtocolError:
