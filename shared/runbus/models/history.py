@@ -1,0 +1,154 @@
+"""AG-UI messages as turns that every provider accepts, whatever a failed or cancelled run left among them.
+
+A tool call holds its own result here, so nothing that drops or reorders turns can part the two.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import msgspec
+
+from runbus.protocol import JsonObject
+
+NO_RESULT = json.dumps(
+    {
+        "ok": False,
+        "error": {
+            "code": "OUTCOME_UNKNOWN",
+            "message": "The run ended before this call had a result. It may or may not have been carried out.",
+            "retryable": False,
+        },
+    }
+)
+_IMAGE_URL = re.compile(r"https?://|data:image/(png|jpeg|gif|webp);base64,")
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+    signature: str = ""
+    result: str = NO_RESULT
+    failed: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    text: str
+    signature: str
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: Literal["user", "assistant"]
+    text: str
+    images: Sequence[str] = ()
+    """Web addresses or `data:` URLs."""
+    thoughts: Sequence[Thought] = ()
+    calls: Sequence[Call] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    instructions: str
+    turns: Sequence[Turn]
+    tools: Sequence[JsonObject] = field(default=())
+
+
+def read_turns(messages: Iterable[JsonObject]) -> list[Turn]:
+    """System and developer messages are left out: any client can send one."""
+    turns: list[Turn] = []
+    thoughts: list[Thought] = []
+    unanswered: dict[str, Call] = {}
+    used_ids: set[str] = set()
+    for message in messages:
+        role = message.get("role")
+        text, images = _read_content(message.get("content"), with_images=role == "user")
+        if role == "reasoning":
+            thoughts.append(Thought(text, message.get("encryptedValue") or ""))
+        elif role == "tool" and (call := unanswered.pop(message.get("toolCallId", ""), None)):
+            call.result = text.strip() or message.get("error") or "(no output)"
+            call.failed = bool(message.get("error"))
+        elif role in ("user", "assistant"):
+            calls = [(sent["id"], _read_call(sent, used_ids)) for sent in message.get("toolCalls") or ()]
+            unanswered.update(calls)
+            if text.strip() or images or calls:
+                own_thoughts = thoughts if role == "assistant" else ()
+                turns.append(Turn(role, text if text.strip() else "", images, own_thoughts, [c for _, c in calls]))
+            thoughts = []
+    return turns
+
+
+def alternating(turns: Iterable[Turn]) -> list[Turn]:
+    """The same turns, with the user first, nobody speaking twice in a row, and something at the end to answer."""
+    groups: list[list[Turn]] = []
+    for turn in turns:
+        if groups and groups[-1][-1].role == turn.role and not groups[-1][-1].calls:
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    merged = [_merge(group) for group in groups]
+    if not merged or merged[0].role != "user":
+        merged.insert(0, Turn("user", "(The conversation begins.)"))
+    if merged[-1].role == "assistant" and not merged[-1].calls:
+        merged.append(Turn("user", "(Continue.)"))
+    return merged
+
+
+def short_id(call_id: str) -> str:
+    """Nine letters and digits: the one form of tool call id that every provider takes."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _merge(group: list[Turn]) -> Turn:
+    if len(group) == 1:
+        return group[0]
+    text = "\n\n".join(turn.text for turn in group if turn.text)
+    return replace(group[-1], text=text, images=[image for turn in group for image in turn.images])
+
+
+def _read_call(sent: JsonObject, used_ids: set[str]) -> Call:
+    call_id = sent["id"]
+    while call_id in used_ids or not _CALL_ID.fullmatch(call_id):
+        call_id = short_id(f"{len(used_ids)}:{call_id}")
+    used_ids.add(call_id)
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", sent["function"]["name"][:64]) or "unnamed"
+    arguments = sent["function"]["arguments"]
+    return Call(call_id, name, arguments if is_json_object(arguments) else "{}", sent.get("encryptedValue") or "")
+
+
+def _read_content(content: Any, *, with_images: bool) -> tuple[str, list[str]]:
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else "", []
+    texts, images = [], []
+    for part in content:
+        if part["type"] == "text":
+            texts.append(part["text"])
+        elif with_images and (url := _image_url(part)):
+            images.append(url)
+        else:
+            # Refusing the part would fail every later turn of the thread too.
+            texts.append(f"(An attachment of type {part['type']} is here, in a form that you cannot open.)")
+    return "\n".join(texts), images
+
+
+def _image_url(part: JsonObject) -> str | None:
+    source = part.get("source") or {}
+    url = str(source.get("value", ""))
+    if source.get("type") == "data":
+        url = f"data:{source.get('mimeType', '').lower().replace('/jpg', '/jpeg')};base64,{url}"
+    return url if part["type"] == "image" and _IMAGE_URL.match(url) else None
