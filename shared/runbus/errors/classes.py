@@ -10,6 +10,10 @@ class RunbusError(Exception):
     """A failure with a stable code. Its message and details are shown to the caller: keep secrets out of both."""
 
     default_code: ClassVar[str] = "INTERNAL"
+    retried = False
+    """Set once it has used up retries of its own, so that the run is not tried again for it as well."""
+    is_counted = False
+    """Set where another service has counted it in the metrics already."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from runbus.runtime import logs
+from runbus.runtime import logs, traces
 from runbus.runtime.logs import log
 from runbus.runtime.settings import Port, Settings, invalid, setting
 
@@ -74,7 +74,8 @@ def run_service(name: str, settings: ServiceSettings, main: Callable[[Service], 
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        uvloop.run(_serve(Service(name), settings, main))
+        with traces.exporting(name):
+            uvloop.run(_serve(Service(name), settings, main))
     except ExceptionGroup as group:
         raise sole_cause(group) from None
 

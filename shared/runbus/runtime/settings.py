@@ -1,8 +1,8 @@
 """A setting is declared once, as a field of a `Settings` class, and read from a flag, the environment or a file.
 
-    @dataclass(frozen=True, kw_only=True)
-    class PoolSettings(Settings):
-        pool_size: Count = setting(4, "Connections kept open.")    # --pool-size, RUNBUS_POOL_SIZE, pool_size
+@dataclass(frozen=True, kw_only=True)
+class PoolSettings(Settings):
+    pool_size: Count = setting(4, "Connections kept open.")    # --pool-size, RUNBUS_POOL_SIZE, pool_size
 """
 
 import os
@@ -33,7 +33,8 @@ FILE_VARIABLE = "RUNBUS_CONFIG"
 
 
 def setting(default: T, help: str, *, secret: bool = False) -> T:
-    return field(default_factory=lambda: default, repr=not secret, metadata={"help": help, "secret": secret})
+    facts = {"default": default, "help": help, "secret": secret}
+    return field(default_factory=lambda: default, repr=not secret, metadata=facts)
 
 
 def variable_for(name: str) -> str:

@@ -1,0 +1,1 @@
+"""The `runbus` command. It starts the services, which never import each other."""

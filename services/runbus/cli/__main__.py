@@ -1,0 +1,3 @@
+from runbus.cli.main import main
+
+main()

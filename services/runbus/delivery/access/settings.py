@@ -1,0 +1,69 @@
+import ipaddress
+import re
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal
+from urllib.parse import urlsplit
+
+from runbus.runtime.sealing import SealSettings, check_strength
+from runbus.runtime.settings import Count, Seconds, invalid, setting
+
+_SHORTEST_KEY = 16
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccessSettings(SealSettings):
+    auth: Literal["required", "none"] = setting("required", "`none` lets anyone in as a backend.")
+    jwt_secret: tuple[str, ...] = setting((), "Verifies end users' HS256 tokens. List several to rotate.", secret=True)
+    jwks_url: str = setting("", "Where the public keys for end users' tokens are published.")
+    jwt_issuer: str = setting("", "The `iss` that tokens must have. Needed with jwks_url.")
+    jwt_audience: str = setting("", "The `aud` that tokens must have. Needed with jwks_url.")
+    api_keys: tuple[str, ...] = setting((), "Backends' keys. A backend may act for any owner.", secret=True)
+    worker_keys: tuple[str, ...] = setting((), "Tool workers' keys, which open nothing else.", secret=True)
+    guests: bool = setting(False, "Whether /session gives an identity to anyone who asks. Needs secret_key.")
+    allowed_origins: tuple[str, ...] = setting((), "The sites whose pages may call, such as https://app.example.com.")
+    trusted_proxies: tuple[str, ...] = setting((), "Addresses or networks whose X-Forwarded-For is believed.")
+    user_runs_per_minute: Count = setting(300, "Runs that one end user, or all guests at one address, may start.")
+    max_user_runs: Count = setting(100, "Active and queued runs of one end user, or of all guests at one address.")
+    max_user_readers: Count = setting(200, "Streams and other requests that one end user may have open on a replica.")
+    body_timeout: Seconds = setting(60.0, "Seconds that a caller has to send a request's body.")
+
+    @property
+    def origins(self) -> frozenset[str]:
+        """As a browser sends them."""
+        plain = (origin.lower().rstrip("/") for origin in self.allowed_origins)
+        return frozenset(origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in plain)
+
+    def validate(self) -> None:
+        super().validate()
+        ways_in = self.jwt_secret or self.jwks_url or self.api_keys or self.guests
+        if self.auth == "none" and ways_in:
+            raise invalid("auth", "is `none`, so the credentials that are also set would not be checked. Drop one.")
+        if self.auth != "none" and not ways_in:
+            raise invalid("auth", "set api_keys, jwt_secret or jwks_url; or, on a private network, RUNBUS_AUTH=none.")
+        check_strength("jwt_secret", self.jwt_secret)
+        check_strength("api_keys", self.api_keys, _SHORTEST_KEY)
+        check_strength("worker_keys", self.worker_keys, _SHORTEST_KEY)
+        for one, other in combinations(("jwt_secret", "api_keys", "worker_keys", "secret_key"), 2):
+            if set(getattr(self, one)) & set(getattr(self, other)):
+                raise invalid(other, f"shares a value with {one}. Each kind of caller needs keys of its own.")
+        if self.guests and not self.secret_key:
+            raise invalid("secret_key", "is needed to sign guests' identities.")
+        if self.jwks_url:
+            self._validate_jwks()
+        for origin in self.origins:
+            if origin != "*" and not _ORIGIN.fullmatch(origin):
+                raise invalid("allowed_origins", f"{origin!r} must be a scheme and a host, as in https://example.com.")
+        for proxy in self.trusted_proxies:
+            try:
+                ipaddress.ip_network(proxy)
+            except ValueError as error:
+                raise invalid("trusted_proxies", f"{error}.") from None
+
+    def _validate_jwks(self) -> None:
+        if urlsplit(self.jwks_url).scheme not in ("http", "https"):
+            raise invalid("jwks_url", "must be an https:// or http:// URL.")
+        for name in ("jwt_issuer", "jwt_audience"):
+            if not getattr(self, name):
+                raise invalid(name, "is needed with jwks_url, or tokens meant for other services would be taken too.")

@@ -1,0 +1,211 @@
+"""How any request is served: its origin checked, its caller found, and a failure turned into a refusal.
+
+A route is an `Operation`. Its handler gets a `Call` whose `owner` is already decided, so no handler reads credentials,
+and the OpenAPI document is made from the same list.
+"""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from urllib.parse import unquote
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from runbus.broker.broker import Broker
+from runbus.delivery import metrics
+from runbus.delivery.access.identity import Identities
+from runbus.delivery.access.origins import Origins, cors_headers, preflight_headers
+from runbus.delivery.access.quotas import Quotas, account_of
+from runbus.delivery.settings import DeliverySettings
+from runbus.errors import AccessError, AgentError, RequestError, RunbusError, ServiceError
+from runbus.lifecycle.keys import DEFAULT_OWNER
+from runbus.lifecycle.request import Caller
+from runbus.runtime.logs import log
+from runbus.runtime.metrics import NO_AGENT, count_error
+from runbus.runtime.service import Service
+from runbus.runtime.tasks import Tasks
+
+PREFIX = "/api/v1"
+
+
+@dataclass
+class Desk:
+    """What all of delivery's handlers share."""
+
+    service: Service
+    settings: DeliverySettings
+    broker: Broker
+    tasks: Tasks
+    identities: Identities = field(init=False)
+    quotas: Quotas = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.identities, self.quotas = Identities(self.settings), Quotas(self.broker, self.settings, self.tasks)
+
+
+@dataclass(slots=True)
+class Call:
+    desk: Desk
+    request: Request
+    caller: Caller
+    account: str | None
+    """Whose limits the request counts towards, if anyone's."""
+
+    @property
+    def owner(self) -> str:
+        return self.caller.owner or DEFAULT_OWNER
+
+    def path(self, name: str) -> str:
+        try:
+            return unquote(self.request.path_params[name], errors="strict")
+        except UnicodeDecodeError:
+            raise RequestError(f"The {name} in the path must be percent-encoded UTF-8.") from None
+
+    def number(self, name: str, default: int, text: str | None = None) -> int:
+        """A whole number from the query string, or from `text` if that is given."""
+        text = (self.request.query_params.get(name, "") if text is None else text).strip()
+        digits = text.removeprefix("-")
+        if text and not (digits.isascii() and digits.isdigit() and len(digits) < 19):
+            raise RequestError(f"`{name}` must be a whole number, not {text[:40]!r}.")
+        return int(text) if text else default
+
+    async def body(self, most: int | None = None) -> bytes:
+        """Refuses a body that is too large, or too slow, without reading the rest of it."""
+        settings, parts, size = self.desk.settings, [], 0
+        most, declared = most or settings.max_request_bytes, self.request.headers.get("content-length", "0")
+        try:
+            async with asyncio.timeout(settings.body_timeout):
+                more = True
+                while more and size <= most and int(declared) <= most:
+                    message = await self.request.receive()
+                    if message["type"] != "http.request":
+                        raise ClientDisconnect
+                    parts.append(message.get("body", b""))
+                    size, more = size + len(parts[-1]), message.get("more_body", False)
+        except TimeoutError:
+            slow = AgentError("The request's body came too slowly.", code="LIMIT_EXCEEDED", action="retry")
+            slow.http_status, slow.details = 408, {"limit": "body_timeout", "value": settings.body_timeout}
+            raise slow from None
+        if more or size > most:
+            raise settings.too_large("The request's size in bytes", "max_request_bytes", most)
+        return b"".join(parts)
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: Literal["GET", "POST", "DELETE"]
+    path: str
+    """Below /api/v1."""
+    handler: Callable[[Call], Awaitable[Any]]
+    """Returns a JSON value, or an ASGI app such as a `Response`. Its docstring is the operation's description."""
+    returns: Any = None
+    """The type of the JSON answer, a media type, or None for no content."""
+    status: int = 200
+    access: Literal["owner", "backend", "open"] = "owner"
+    """`open` is for a handler that decides for itself; its `Call` has a guest with no owner."""
+    accepts: Any = None
+    query: Mapping[str, type] = field(default_factory=dict)
+
+
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff", **(headers or {})}
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def refusal(error: RunbusError) -> Response:
+    headers = {}
+    if error.retry_after_seconds is not None:
+        headers["retry-after"] = str(math.ceil(error.retry_after_seconds))
+    if error.http_status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if error.http_status == 408:
+        headers["connection"] = "close"
+    return json_response({"error": error.to_dict()}, error.http_status, headers)
+
+
+@dataclass(eq=False)
+class _Endpoint:
+    desk: Desk
+    operation: Operation
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        desk, operation, request = self.desk, self.operation, Request(scope, receive)
+        caller, account = Caller("guest"), None
+        if operation.access != "open":
+            caller = await desk.identities.authenticate(request.headers)
+            account = account_of(caller, request.client.host if request.client else "")
+        if operation.access == "backend" and caller.kind != "backend":
+            raise AccessError("This needs a backend key.")
+        with desk.quotas.open_request(account) if account else nullcontext():
+            answer = await operation.handler(Call(desk, request, caller, account))
+            if not callable(answer):
+                answer = (
+                    json_response(answer, operation.status) if operation.returns else Response(None, operation.status)
+                )
+            await answer(scope, receive, send)
+
+
+class Api:
+    def __init__(
+        self, desk: Desk, operations: Sequence[Operation], others: Sequence[BaseRoute], public: Sequence[BaseRoute]
+    ):
+        """`others` are routes that check credentials themselves. `public` ones answer any caller from any site."""
+        routes = [Route(PREFIX + each.path, _Endpoint(desk, each), methods=[each.method]) for each in operations]
+        self._desk, self._origins = desk, Origins(desk.settings)
+        self._router: ASGIApp = Router([*routes, *others, *public], redirect_slashes=False)
+        self._public = {route.path for route in public if isinstance(route, Route)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Routes match the path as it was sent, so that an id may hold a slash. With `app` set, a miss raises.
+        scope["path"], scope["app"] = scope["raw_path"].decode("latin-1"), self
+        headers, started = Headers(scope=scope), False
+        origin = headers.get("origin")
+
+        async def send_with_cors(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                if origin:
+                    message["headers"] = [*message["headers"], *cors_headers(origin)]
+            await send(message)
+
+        try:
+            if origin and scope.get("method") == "OPTIONS":
+                return await Response(None, 204, preflight_headers(headers))(scope, receive, send_with_cors)
+            if scope["path"] not in self._public:
+                self._origins.check(headers)
+            await self._router(scope, receive, send_with_cors)
+        except ClientDisconnect:
+            pass
+        except Exception as problem:
+            error = self._explain(problem, scope)
+            if scope["type"] == "websocket":
+                await send({"type": "websocket.close", "code": 1008})
+            elif not started:
+                await refusal(error)(scope, receive, send_with_cors)
+
+    def _explain(self, problem: Exception, scope: Scope) -> RunbusError:
+        if isinstance(problem, RunbusError):
+            error = problem
+        elif isinstance(problem, HTTPException):
+            message = f"There is no route {scope.get('method')} {scope['path'][:200]}. See {PREFIX}/openapi.json."
+            error = RequestError(message, code="NOT_FOUND")
+            error.http_status = problem.status_code
+        else:
+            reference = secrets.token_hex(5)
+            log.error("request.failed", reference=reference, exc_info=problem)
+            error = ServiceError(f"Something went wrong. Reference: {reference}.", details={"reference": reference})
+        if not error.is_counted:
+            agent = scope.get("path_params", {}).get("agent")
+            count_error(metrics.SERVICE, agent if agent in self._desk.broker.registry.known else NO_AGENT, error.code)
+        return error

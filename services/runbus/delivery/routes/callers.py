@@ -1,0 +1,45 @@
+"""Who a caller is, and what is offered to them."""
+
+from typing import Any
+
+import msgspec
+
+from runbus.broker.views import AgentView
+from runbus.delivery.access.identity import bearer
+from runbus.delivery.api import Call, Operation
+from runbus.lifecycle.keys import DEFAULT_OWNER
+from runbus.lifecycle.request import may_use
+
+
+class Session(msgspec.Struct, frozen=True, omit_defaults=True):
+    owner: str
+    kind: str
+    claims: dict[str, Any]
+    token: str | None = None
+    """A new guest's credentials, to keep and send from now on."""
+
+
+class AgentList(msgspec.Struct, frozen=True):
+    agents: list[AgentView]
+
+
+async def read_session(call: Call) -> Session:
+    """Who the caller is. Where guests are allowed, a caller with no credentials becomes a new one."""
+    identities, headers, token = call.desk.identities, call.request.headers, None
+    if call.desk.settings.guests and not bearer(headers):
+        caller, token = identities.new_guest()
+    else:
+        caller = await identities.authenticate(headers)
+    return Session(caller.owner or DEFAULT_OWNER, caller.kind, caller.claims, token)
+
+
+async def list_agents(call: Call) -> AgentList:
+    """The agents that the caller may use."""
+    agents = call.desk.broker.registry.agents.items()
+    return AgentList([AgentView(name, each.description) for name, each in agents if may_use(call.caller, each)])
+
+
+OPERATIONS = [
+    Operation("GET", "/session", read_session, Session, access="open"),
+    Operation("GET", "/agents", list_agents, AgentList),
+]

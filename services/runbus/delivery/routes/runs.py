@@ -1,0 +1,116 @@
+"""Starting, reading and cancelling runs."""
+
+import asyncio
+from contextlib import ExitStack, nullcontext, suppress
+
+from msgspec.structs import replace
+
+from runbus.broker.control import Control
+from runbus.broker.registry import agent_not_found
+from runbus.broker.requests import Submission
+from runbus.broker.views import Accepted, RunView
+from runbus.delivery.api import Call, Operation
+from runbus.delivery.sse import EventStream
+from runbus.errors import AccessError, RequestError
+from runbus.lifecycle.request import Identity, RunBody, may_use
+from runbus.lifecycle.status import Status
+from runbus.runtime import traces
+
+_LONGEST_MODEL_KEY = 4096
+_EVENT_STREAM = "text/event-stream"
+
+
+async def stream_run(call: Call) -> EventStream:
+    """The AG-UI endpoint: start a run and stream it. The same request again streams the same run."""
+    after = _cursor(call)
+    submission = await _prepare(call, streaming=True)
+    with ExitStack() as on_failure:
+        reader = on_failure.enter_context(call.desk.broker.readers.open(submission.identity.key, after))
+        _, admission = await _submit(call, submission)
+        on_failure.callback(admission.cancel)
+        first = await reader.read(wait=0)
+        on_failure.pop_all()
+    return EventStream(call.desk, submission.identity, reader, first, admission)
+
+
+async def start_run(call: Call) -> Accepted:
+    """Start a run in the background."""
+    submission = await _prepare(call, streaming=False)
+    status, admission = await _submit(call, submission)
+    admission.cancel()
+    return Accepted(submission.identity.thread_id, submission.identity.run_id, status)
+
+
+async def read_run(call: Call) -> RunView:
+    """A run's status, and its result or error."""
+    return await call.desk.broker.lookups.run(_identity(call))
+
+
+async def read_events(call: Call) -> EventStream:
+    """A run's events from the start, or after `Last-Event-ID` or `after`. Each `id` is the event's offset."""
+    identity = _identity(call)
+    with ExitStack() as on_failure:
+        reader = on_failure.enter_context(call.desk.broker.readers.open(identity.key, _cursor(call)))
+        first = await reader.read(wait=0)
+        on_failure.pop_all()
+    return EventStream(call.desk, identity, reader, first)
+
+
+async def cancel_run(call: Call) -> dict[str, str]:
+    """Cancel a run, unless it has ended. A backend's cancel is kept even if its request has yet to arrive."""
+    identity, broker = _identity(call), call.desk.broker
+    if call.caller.kind != "backend":
+        for pause in (0.05, 0.15, 0.3):  # it may be right behind its request
+            with suppress(RequestError):
+                await broker.lookups.run(identity)
+                break
+            await asyncio.sleep(pause)
+        else:
+            await broker.lookups.run(identity)
+    await broker.controls.send(identity.key, Control("cancel"))
+    return {"threadId": identity.thread_id, "runId": identity.run_id}
+
+
+async def _prepare(call: Call, *, streaming: bool) -> Submission:
+    desk, agent, caller = call.desk, call.path("agent"), call.caller
+    if (options := await desk.broker.registry.find(agent)) is None:
+        raise agent_not_found(agent)
+    if not may_use(caller, options):
+        raise AccessError("You are not allowed to use this agent.")
+    submission = Submission.prepare(agent, await call.body(), replace(caller, streaming=streaming), desk.settings)
+    if key := call.request.headers.get("runbus-model-key"):
+        if len(key) > _LONGEST_MODEL_KEY or not (key.isascii() and key.isprintable()):
+            raise RequestError("The Runbus-Model-Key header is not a key.")
+        submission.caller = replace(submission.caller, sealed_key=desk.settings.seal(key, submission.identity.owner))
+    return submission
+
+
+async def _submit(call: Call, submission: Submission) -> tuple[Status, asyncio.Future[Status]]:
+    received = call.request.headers.get("traceparent", "")
+    with traces.span(f"submit {submission.agent}", {"runbus.agent": submission.agent}, received) as span:
+        async with call.desk.quotas.new_run(call.account) if call.account else nullcontext() as on_stored:
+            return await call.desk.broker.requests.submit(submission, traces.traceparent_of(span, received), on_stored)
+
+
+def _identity(call: Call) -> Identity:
+    return Identity(call.owner, call.path("thread"), call.path("run"))
+
+
+def _cursor(call: Call) -> int:
+    """The header wins, because an EventSource sends it with the URL that it was first given."""
+    header = call.request.headers.get("last-event-id")
+    if not (header or call.request.scope["query_string"]):
+        return -1
+    after = call.number("Last-Event-ID", -1, header) if header else call.number("after", -1)
+    if after < -1:
+        raise RequestError("The cursor must be an event's offset, or -1 for the start.")
+    return after
+
+
+OPERATIONS = [
+    Operation("POST", "/agents/{agent}", stream_run, _EVENT_STREAM, accepts=RunBody),
+    Operation("POST", "/agents/{agent}/runs", start_run, Accepted, 202, accepts=RunBody),
+    Operation("GET", "/threads/{thread}/runs/{run}", read_run, RunView),
+    Operation("GET", "/threads/{thread}/runs/{run}/events", read_events, _EVENT_STREAM, query={"after": int}),
+    Operation("POST", "/threads/{thread}/runs/{run}/cancel", cancel_run, dict[str, str], 202),
+]

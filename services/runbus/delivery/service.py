@@ -1,0 +1,57 @@
+import logging
+import math
+
+import anyio
+
+from runbus.broker.broker import broker_for
+from runbus.broker.wire import Message
+from runbus.delivery import descriptions, metrics
+from runbus.delivery.api import Api, Desk
+from runbus.delivery.browser import routes as browser
+from runbus.delivery.routes import callers, operators, runs, threads
+from runbus.delivery.settings import DeliverySettings
+from runbus.lifecycle.keys import RunKey
+from runbus.runtime.metrics import NO_AGENT, expect_errors
+from runbus.runtime.mode import is_dev
+from runbus.runtime.service import Service, listen, serve_http
+from runbus.runtime.tasks import Tasks, every
+
+OPERATIONS = [*runs.OPERATIONS, *threads.OPERATIONS, *callers.OPERATIONS, *operators.OPERATIONS]
+
+_PATIENCE = 10.0  # seconds that a request waits for the broker: longer than an election
+_IDLE_CONNECTION_SECONDS = 75  # above the usual load balancer's 60, which would otherwise reuse a closing connection
+
+
+async def serve(service: Service, settings: DeliverySettings) -> None:
+    listener, tasks = listen(settings.bind, settings.port, "port"), Tasks()
+    expect_errors(metrics.SERVICE, NO_AGENT)
+    async with broker_for(service, settings, _PATIENCE) as broker:
+        desk = Desk(service, settings, broker, tasks)
+        broker.registry.on_change.append(lambda agent, _: expect_errors(metrics.SERVICE, agent))
+        broker.registry.listen()
+        await broker.registry.refresh()
+
+        def answer_roll_call(message: Message) -> None:
+            words = message.data.decode(errors="replace").split(".")
+            if message.reply and len(words) == 3 and broker.readers.is_read(RunKey(*words)):
+                broker.connection.publish(message.reply)
+
+        broker.connection.subscribe(broker.subject("readers"), answer_roll_call)
+        public = [*service.probes(), *browser.public_routes(), *descriptions.routes(OPERATIONS, broker.namespace)]
+        api = Api(desk, OPERATIONS, browser.dev_routes() if is_dev() else [], public)
+        async with anyio.create_task_group() as group:
+            group.start_soon(every, 5, broker.registry.refresh)
+            async with serve_http(
+                api,
+                listener,
+                drain=math.ceil(settings.delivery_drain),
+                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+                proxy_headers=bool(settings.trusted_proxies),
+                forwarded_allow_ips=list(settings.trusted_proxies),
+            ):
+                service.announce(port=listener.getsockname()[1])
+                await service.stopping.wait()
+                # uvicorn logs an error for each stream that outlasts the drain. Their readers resume elsewhere.
+                logging.getLogger("uvicorn.error").disabled = True
+            group.cancel_scope.cancel()
+        await tasks.finish(1)

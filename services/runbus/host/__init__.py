@@ -1,0 +1,1 @@
+"""Runs agent code and sends what it emits. It holds nothing that matters."""

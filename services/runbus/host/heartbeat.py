@@ -1,0 +1,66 @@
+"""A host's heartbeat has a thread and a connection of its own, so agent code that blocks does not look like a death."""
+
+import asyncio
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from runbus.broker.connection import Connection
+from runbus.broker.link import Pulse, Room
+from runbus.broker.settings import NatsSettings
+from runbus.host import metrics
+from runbus.runtime.logs import log
+from runbus.runtime.metrics import NO_AGENT
+
+_BEAT, _TICK, _STALL = 1.0, 0.25, 1.0
+
+
+class Heartbeat:
+    def __init__(self, settings: NatsSettings, pulse: Callable[[], Pulse], culprit: Callable[[], str | None]) -> None:
+        """Both functions are called from the other thread. `culprit` names the agent whose code is running."""
+        self._settings, self._pulse, self._culprit = settings, pulse, culprit
+        self._main_loop, self._main_thread = asyncio.get_running_loop(), threading.get_ident()
+        self._loop_seen_at = time.monotonic()
+        self._stopped = threading.Event()
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        threading.Thread(target=lambda: asyncio.run(self._beat()), name="heartbeat", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._stopped.set()
+
+    async def _beat(self) -> None:
+        connection = Connection(self._settings, "host", quiet=True)
+        beaten_at, blocked_ticks = 0.0, 0
+        async with connection.kept_open():
+            while not self._stopped.is_set():
+                now = time.monotonic()
+                # Counted in our own ticks, so that a pause of the whole process is not blamed on an agent.
+                blocked_ticks = blocked_ticks + 1 if now - self._loop_seen_at > 1.5 * _TICK else 0
+                if blocked_ticks == round(_STALL / _TICK) - 1:
+                    self._report_stall()
+                if now - beaten_at >= _BEAT - _TICK / 2 and connection.connected.is_set():
+                    pulse = self._pulse()
+                    if blocked_ticks > 1:
+                        pulse = msgspec.structs.replace(pulse, room=Room())
+                    connection.publish(f"{self._settings.namespace}.pulse", msgspec.json.encode(pulse))
+                    beaten_at = now
+                with suppress(RuntimeError):  # the main loop has closed
+                    self._main_loop.call_soon_threadsafe(self._see_loop)
+                await asyncio.sleep(_TICK)
+
+    def _see_loop(self) -> None:
+        self._loop_seen_at = time.monotonic()
+
+    def _report_stall(self) -> None:
+        agent = self._culprit() or NO_AGENT
+        metrics.STALLS.labels(agent).inc()
+        where = "".join(traceback.format_stack(sys._current_frames()[self._main_thread], limit=4))
+        log.warning("loop.blocked", agent=agent, stack=where, fix="Move blocking calls into run.step, or await them.")

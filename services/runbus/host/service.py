@@ -1,0 +1,34 @@
+import anyio
+
+from runbus import models
+from runbus.agents import App
+from runbus.agents.surroundings import Surroundings
+from runbus.broker.broker import broker_for
+from runbus.host import courier, metrics
+from runbus.host.attempts import Attempts
+from runbus.host.heartbeat import Heartbeat
+from runbus.host.settings import HostSettings
+from runbus.runtime.service import Service
+from runbus.runtime.tasks import every
+
+
+async def serve(service: Service, settings: HostSettings, app: App) -> None:
+    models.check()
+    async with app.running() as deps, broker_for(service, settings) as broker:
+        surroundings = Surroundings(deps, broker.calls.record, settings.unseal, broker)
+        attempts = Attempts(app, broker, surroundings, settings.max_runs)
+        connection = broker.connection
+        attempts.link.listen(broker.subject("host", connection.id), attempts.on_parcel)
+        connection.subscribe(broker.subject("host", "all"), lambda _: attempts.send_pulse())
+        connection.on_reconnect.append(attempts.send_pulse)
+        for agent in app.agents.values():
+            await broker.registry.register(agent.name, agent.options)
+            metrics.STALLS.labels(agent.name)
+        attempts.send_pulse()
+        with Heartbeat(settings, attempts.pulse, attempts.running_agent).beating():
+            async with anyio.create_task_group() as group:
+                group.start_soon(every, courier.TICK, attempts.courier.repeat_unanswered)
+                service.announce(agents=list(app.agents))
+                await service.stopping.wait()
+                await attempts.drain(settings.drain)
+                group.cancel_scope.cancel()

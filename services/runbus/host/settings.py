@@ -1,0 +1,12 @@
+from dataclasses import dataclass
+
+from runbus.broker.settings import StoreSettings
+from runbus.runtime.sealing import SealSettings
+from runbus.runtime.service import ServiceSettings
+from runbus.runtime.settings import Count, SecondsOrZero, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings(StoreSettings, ServiceSettings, SealSettings):
+    max_runs: Count = setting(2000, "The most runs on this host at once. Further ones wait, or go to another host.")
+    drain: SecondsOrZero = setting(900.0, "Seconds that runs get to end after SIGTERM.")

@@ -1,0 +1,97 @@
+"""Keeps a pair of queues going for each registered agent, and refuses the requests for any other name."""
+
+import asyncio
+
+from anyio.abc import TaskGroup
+
+from runbus.broker.broker import Broker
+from runbus.broker.jetstream import Refusal
+from runbus.broker.queue import Queue
+from runbus.broker.registry import Registration, agent_not_found
+from runbus.broker.streams import READY
+from runbus.lifecycle.keys import NAME
+from runbus.runtime.tasks import Tasks
+from runbus.verifier import metrics
+from runbus.verifier.admission import Admission
+from runbus.verifier.dispatch import Dispatch
+from runbus.verifier.hosts import Hosts
+
+_IN_HAND = 64  # for each queue: enough to keep the broker busy, and few enough that one agent's rush delays no other
+
+
+class Agents:
+    def __init__(
+        self, broker: Broker, admission: Admission, dispatch: Dispatch, hosts: Hosts, tasks: Tasks, lease: float
+    ) -> None:
+        self._broker, self._admission, self._dispatch, self._hosts = broker, admission, dispatch, hosts
+        self._tasks, self._lease = tasks, lease
+        self._requests: dict[str, Queue] = {}
+        self._declared: dict[str, Registration] = {}
+        self._changed = asyncio.Event()
+        broker.registry.on_change.append(lambda name, registration: self._changed.set())
+        hosts.on_room = self._nudge
+
+    async def follow_registry(self, consumers: TaskGroup) -> None:
+        while True:
+            self._changed.clear()
+            await self.catch_up(consumers)
+            await self._changed.wait()
+
+    async def catch_up(self, consumers: TaskGroup) -> None:
+        for name, registration in list(self._broker.registry.known.items()):
+            if self._declared.get(name) != registration:
+                await self._declare(name, registration, consumers)
+
+    async def measure(self) -> None:
+        await self._broker.registry.refresh()
+        for name, requests in list(self._requests.items()):
+            try:
+                waiting = (await requests.depth())[0] + (await self._dispatch.ready[name].depth())[0]
+            except Refusal:  # someone deleted the consumer
+                self._declared.pop(name, None)
+                self._changed.set()
+                continue
+            metrics.QUEUE_DEPTH.labels(name).set(waiting)
+            metrics.HOSTS.labels(name).set(self._hosts.count(name))
+
+    async def refuse_strays(self) -> None:
+        """No consumer reads the requests for an unregistered name, since work-queue filters cannot overlap."""
+        requests, registry = self._broker.requests, self._broker.registry
+        for name in await requests.counts():
+            if name in registry.known:
+                continue
+            # A name with a wildcard or a dot can be published to, but is no filter for itself alone.
+            async for letter in requests.unsettled(name if NAME.fullmatch(name) else ">"):
+                if letter.agent == name:
+                    await registry.find(name)
+                    if name in registry.known:
+                        break
+                    await self._admission.refuse(letter, agent_not_found(name))
+                    await requests.delete(letter.seq)
+
+    async def _declare(self, name: str, registration: Registration, consumers: TaskGroup) -> None:
+        broker, jetstream = self._broker, self._broker.jetstream
+        is_new = name not in self._requests
+        requests = self._requests.get(name) or Queue(
+            jetstream, broker.requests.stream, name, broker.subject("run", name)
+        )
+        ready = self._dispatch.ready.get(name) or Queue(
+            jetstream, READY.stream(broker.namespace), name, broker.subject("ready", name, "*")
+        )
+        await ready.declare(self._lease, registration.options.concurrency)
+        await requests.declare(self._lease)
+        self._declared[name] = registration
+        if is_new:
+            metrics.expect_agent(name)
+            self._requests[name], self._dispatch.ready[name] = requests, ready
+            consumers.start_soon(requests.consume, self._admission.on_request, self._tasks, lambda: _IN_HAND)
+            consumers.start_soon(ready.consume, self._dispatch.on_ready, self._tasks, lambda: self._room(name))
+        ready.nudge()
+
+    def _room(self, name: str) -> int:
+        """A removed agent's waiting runs are taken from the queue to be ended."""
+        return _IN_HAND if self._broker.registry.known[name].removed else min(self._hosts.room(name), _IN_HAND)
+
+    def _nudge(self, name: str) -> None:
+        if queue := self._dispatch.ready.get(name):
+            queue.nudge()

@@ -1,0 +1,138 @@
+"""Gets a waiting run onto a host: at once if one has room, and otherwise through its agent's ready queue.
+
+A run keeps its ready message unacked until it is settled, so the broker's own count of unacked messages is what holds
+an agent to its `concurrency`, whatever crashes.
+"""
+
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from runbus.broker.broker import Broker
+from runbus.broker.jetstream import Ticket
+from runbus.broker.link import Link, Start
+from runbus.broker.queue import Queue
+from runbus.broker.registry import agent_not_found
+from runbus.broker.wire import Message
+from runbus.errors import AbortError, RunbusError, ServiceError
+from runbus.lifecycle.keys import RunKey
+from runbus.lifecycle.records import FORMAT
+from runbus.verifier import metrics
+from runbus.verifier.held import HeldRun
+from runbus.verifier.hosts import Hosts, OpenOffer
+from runbus.verifier.runs import Runs
+
+_NO_HOST_PAUSE = 0.05
+_LOOK_AGAIN = 5.0  # seconds, for each run ahead in the thread, in case the wake-up is lost
+
+
+@dataclass(frozen=True)
+class _Ready:
+    v: int
+    key: RunKey
+
+
+class Dispatch:
+    def __init__(self, broker: Broker, runs: Runs, hosts: Hosts, link: Link) -> None:
+        self._broker, self._runs, self._hosts, self._link = broker, runs, hosts, link
+        self._tickets = broker.tickets
+        self.ready: dict[str, Queue] = {}
+
+    def offer_directly(self, key: RunKey, agent: str, concurrency: int | None) -> OpenOffer | None:
+        """A run may pass the ready queue by, unless that would overtake others or escape the count."""
+        queue = self.ready.get(agent)
+        return self._hosts.offer(key, agent) if not concurrency and queue and queue.drained else None
+
+    async def advance(self, run: HeldRun, offer: OpenOffer | None = None, slot: str = "") -> None:
+        """Do what is next for a run with no host: end it, start it, or have it delivered again when it matters."""
+        ledger, now = run.ledger, time.time()
+        slot = ledger.progress.slot or slot
+        if error := await self._reason_to_end(run, now):
+            return await self._runs.end(run, error)
+        if run.thread.is_led_by(run.turn) and ledger.progress.due_at <= now:
+            if slot:
+                offer = self._hosts.offer(run.key, run.agent)
+            elif offer is None:
+                offer = self.offer_directly(run.key, run.agent, ledger.options.concurrency)
+            if offer and (claim := await offer.use()):
+                return await self._start(run, claim, slot)
+        if not run.seq:
+            await self._runs.write(run, ledger.queue())
+        await self._wait(run, slot)
+
+    async def on_ready(self, message: Message) -> None:
+        slot = message.reply
+
+        async def take_slot(run: HeldRun) -> None:
+            held = run.ledger.progress.slot
+            if (held and Ticket.read(held).seq != Ticket.read(slot).seq) or (run.is_hosted and not held):
+                self._tickets.ack(slot)  # it was put in the queue twice
+            elif not run.is_hosted:
+                await self.advance(run, slot=slot)
+
+        try:
+            key = msgspec.json.decode(message.data, type=_Ready).key
+        except (ValueError, RecursionError):
+            key = None
+        run = await self._runs.act(key, take_slot) if key and key.is_valid else None
+        if run is None or run.ledger.ended:
+            self._tickets.ack(slot)
+
+    async def send_start(self, run: HeldRun) -> None:
+        progress = run.ledger.progress
+        content, chunks = msgspec.json.encode(run.ledger.assignment()), []
+        if len(content) > self._link.max_content:
+            content, chunks = b"null", await self._broker.payloads.put(run.key.path, content)
+        self._link.send(progress.host, Start(run.key, progress.claim, msgspec.Raw(content), chunks), len(content))
+
+    async def _start(self, run: HeldRun, claim: str, slot: str) -> None:
+        now, started = time.time(), False
+        try:
+            await self._runs.write(run, run.ledger.claim(claim, slot, now))
+            started = not run.ledger.ended
+        finally:
+            if not started:
+                self._hosts.stop(run.key, claim, "CANCELLED")
+        if started:
+            await self.send_start(run)
+            if run.ledger.progress.attempt == 1:
+                metrics.QUEUE_WAIT.labels(run.agent).observe(max(now - run.letter.stored_at, 0))
+
+    async def _wait(self, run: HeldRun, slot: str) -> None:
+        progress, now = run.ledger.progress, time.time()
+        if not run.thread.is_led_by(run.turn):
+            ahead = run.thread.head.queue.index(run.turn)
+            return self._tickets.park(run.turn.ticket, min(_LOOK_AGAIN * ahead, 60))
+        if slot:
+            self._tickets.park(slot, max(progress.due_at - now, _NO_HOST_PAUSE))
+        elif progress.due_at > now:
+            return self._tickets.park(run.turn.ticket, progress.due_at - now)
+        else:
+            if queue := self.ready.get(run.agent):
+                queue.drained = False
+            subject = self._broker.subject("ready", run.agent, run.key.owner)
+            once = {"Nats-Msg-Id": f"{run.letter.id}-{progress.attempt}"}
+            await self._broker.jetstream.store(subject, msgspec.json.encode(_Ready(FORMAT, run.key)), once)
+        self._tickets.park(run.turn.ticket, self._deadline(run) - now)
+
+    async def _reason_to_end(self, run: HeldRun, now: float) -> RunbusError | None:
+        if run.turn.stop:
+            return AbortError(code=run.turn.stop)
+        # Read after the run has joined its thread, so a cancel that came too early to find it there is stored by now.
+        if any(control.type == "cancel" for _, control in await self._broker.controls.stored(run.key)):
+            return AbortError()
+        if await self._broker.registry.find(run.agent) is None:
+            return agent_not_found(run.agent)
+        if run.ledger.progress.attempt and now >= run.ledger.deadline:
+            return ServiceError(code="TIMEOUT")
+        if run.thread.is_led_by(run.turn) and now >= self._deadline(run):
+            return ServiceError(code="QUEUE_TIMEOUT")
+        return None
+
+    def _deadline(self, run: HeldRun) -> float:
+        ledger = run.ledger
+        patience = ledger.options.patience(streaming=ledger.request.caller.streaming)
+        if ledger.progress.attempt:
+            return min(ledger.progress.due_at + patience, ledger.deadline)
+        return run.thread.head.led_since + patience

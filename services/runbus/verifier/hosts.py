@@ -1,0 +1,141 @@
+"""Which hosts are alive and have room, and the offers that are out to them."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from runbus.broker.broker import Broker
+from runbus.broker.link import Link, Offer, Pulse, Room, Stop
+from runbus.broker.wire import Message
+from runbus.lifecycle.keys import RunKey
+
+_FRESH = 1.6  # seconds since a heartbeat within which a host is offered work
+_OFFER_TIMEOUT = 0.5
+_DEAF = 1.0  # a longer pause between our own echoes means that we may have missed heartbeats too
+
+
+@dataclass(slots=True)
+class _Host:
+    heard_at: float
+    agents: list[str] = field(default_factory=list)
+    room: int = 0
+    except_for: list[str] = field(default_factory=list)
+
+
+class OpenOffer:
+    """The host keeps room for the run until the claim is used or withdrawn."""
+
+    def __init__(self, hosts: "Hosts", key: RunKey, claim: str, timer: asyncio.TimerHandle) -> None:
+        self._hosts, self._key, self._claim, self._timer = hosts, key, claim, timer
+        self._claimed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._spent = False
+
+    def hear(self, *, claimed: bool) -> None:
+        self._timer.cancel()
+        if not self._claimed.done():
+            self._claimed.set_result(claimed)
+
+    async def use(self) -> str | None:
+        """The claim, if the host made it and it has not been used. The caller must start it or stop it."""
+        spent, self._spent = self._spent, True
+        return self._claim if not spent and await self._claimed else None
+
+    def withdraw(self) -> None:
+        if not self._spent:
+            self._spent = True
+            self._hosts.stop(self._key, self._claim, "CANCELLED")
+
+
+class Hosts:
+    def __init__(self, broker: Broker, link: Link, lease: float) -> None:
+        self._broker, self._link, self._lease = broker, link, lease
+        self._hosts: dict[str, _Host] = {}
+        self._offers: dict[str, OpenOffer] = {}
+        self._numbers = itertools.count(1)
+        self._listening_since = self._listened_until = time.monotonic()
+        self._echo = broker.connection.expect(self._hear_echo)
+        self.on_room: Callable[[str], None] = lambda agent: None
+        broker.connection.subscribe(broker.subject("pulse"), self._hear_pulse)
+        broker.connection.on_reconnect.append(self._listen_anew)
+        broker.connection.publish(broker.subject("host", "all"))  # they answer with a heartbeat
+
+    def sound(self) -> None:
+        """Send ourselves the time. When it comes back, all that the broker had for us before then has been read."""
+        self._broker.connection.publish(self._echo, b"%f" % time.monotonic())
+        for name in [name for name, host in self._hosts.items() if self._listened_until - host.heard_at > 600]:
+            del self._hosts[name]
+
+    def is_lost(self, name: str) -> bool:
+        """Only silence that we were there to hear counts, so a broker outage or our own pause loses no host."""
+        heard_at = self._hosts[name].heard_at if name in self._hosts else 0
+        return self._listened_until - max(heard_at, self._listening_since) > self._lease
+
+    def count(self, agent: str) -> int:
+        return sum(agent in host.agents and not self.is_lost(name) for name, host in self._hosts.items())
+
+    def room(self, agent: str) -> int:
+        return sum(host.room for _, host in self._available(agent))
+
+    def heard(self, name: str, room: Room, agents: list[str] | None = None) -> None:
+        now = time.monotonic()
+        host = self._hosts.get(name) or self._hosts.setdefault(name, _Host(0))
+        opened = room.runs and (not host.room or host.except_for or now - host.heard_at > _FRESH or agents)
+        host.heard_at, host.room, host.except_for = now, room.runs, room.except_for
+        host.agents = agents or host.agents
+        if opened:
+            for agent in host.agents:
+                self.on_room(agent)
+
+    def offer(self, key: RunKey, agent: str) -> OpenOffer | None:
+        """Offer a run to the host with most room, if any has some."""
+        if not (available := self._available(agent)):
+            return None
+        name, host = max(available, key=lambda entry: entry[1].room)
+        host.room -= 1
+        claim = f"{name}.{self._broker.connection.id}-{next(self._numbers)}"
+        timer = asyncio.get_running_loop().call_later(_OFFER_TIMEOUT, self._give_up, host, claim)
+        offer = self._offers[claim] = OpenOffer(self, key, claim, timer)
+        self._link.send(name, Offer(key, claim, agent))
+        return offer
+
+    def answer(self, claim: str, *, claimed: bool) -> bool:
+        """Returns whether the offer was still open."""
+        if offer := self._offers.pop(claim, None):
+            offer.hear(claimed=claimed)
+        return offer is not None
+
+    def stop(self, key: RunKey, claim: str, code: str) -> None:
+        self._link.send(claim.partition(".")[0], Stop(key, claim, code))
+
+    def _available(self, agent: str) -> list[tuple[str, _Host]]:
+        since = time.monotonic() - _FRESH
+        return [
+            (name, host)
+            for name, host in self._hosts.items()
+            if host.room > 0 and host.heard_at > since and agent in host.agents and agent not in host.except_for
+        ]
+
+    def _give_up(self, host: _Host, claim: str) -> None:
+        host.room = 0  # until it speaks again
+        self.answer(claim, claimed=False)
+
+    def _hear_pulse(self, message: Message) -> None:
+        try:
+            pulse = msgspec.json.decode(message.data, type=Pulse)
+        except (ValueError, RecursionError):
+            return
+        if pulse.host.isalnum() and len(pulse.host) < 64:
+            self.heard(pulse.host, pulse.room, pulse.agents)
+
+    def _hear_echo(self, message: Message) -> None:
+        sent_at = float(message.data)
+        if time.monotonic() - self._listened_until > _DEAF:
+            self._listen_anew()
+        self._listened_until = sent_at
+
+    def _listen_anew(self) -> None:
+        self._listening_since = time.monotonic()

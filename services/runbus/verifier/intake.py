@@ -1,0 +1,116 @@
+"""What hosts send: claims, and the batches that become the run log."""
+
+import time
+
+import msgspec
+
+from runbus.broker.broker import Broker
+from runbus.broker.jetstream import Conflict
+from runbus.broker.link import Claim, Decline, Link, Output, Parcel, Stop, Taken
+from runbus.errors import ProtocolError, RequestError
+from runbus.lifecycle.endings import error_of
+from runbus.lifecycle.records import Batch
+from runbus.runtime.logs import log
+from runbus.runtime.metrics import RETRIES
+from runbus.runtime.tasks import Tasks
+from runbus.verifier import metrics
+from runbus.verifier.dispatch import Dispatch
+from runbus.verifier.held import HeldRun
+from runbus.verifier.hosts import Hosts
+from runbus.verifier.runs import Runs
+
+_decode_batch = msgspec.json.Decoder(Batch).decode
+
+
+class Intake:
+    def __init__(self, broker: Broker, runs: Runs, hosts: Hosts, dispatch: Dispatch, link: Link, tasks: Tasks) -> None:
+        self._broker, self._runs, self._hosts = broker, runs, hosts
+        self._dispatch, self._link, self._tasks = dispatch, link, tasks
+
+    def on_parcel(self, parcel: Parcel) -> None:
+        self._hosts.heard(parcel.sender, parcel.room)
+        for item in parcel.items:
+            if isinstance(item, Output):
+                self._tasks.start(self._on_output(parcel.sender, item))
+            elif isinstance(item, Decline):
+                self._hosts.answer(item.claim, claimed=False)
+            elif isinstance(item, Claim) and not self._hosts.answer(item.claim, claimed=True):
+                self._tasks.start(self._on_repeated_claim(parcel.sender, item))
+
+    async def release(self, run: HeldRun, reason: str) -> None:
+        """Go on with a run that was just taken from its host."""
+        metrics.RECOVERIES.labels(run.agent, reason).inc()
+        RETRIES.labels(metrics.SERVICE, "run").inc()
+        log.info("run.released", agent=run.agent, run=run.key.path, reason=reason, attempt=run.ledger.progress.attempt)
+        await self._dispatch.advance(run)
+
+    async def _on_repeated_claim(self, host: str, claim: Claim) -> None:
+        holds = False
+
+        async def confirm(run: HeldRun) -> None:
+            nonlocal holds
+            if holds := _holds(run, claim.claim):
+                await self._dispatch.send_start(run)
+
+        await self._runs.act(claim.key, confirm)
+        if not holds:
+            self._link.send(host, Stop(claim.key, claim.claim, "HOST_LOST"))
+
+    async def _on_output(self, host: str, output: Output) -> None:
+        held, in_hand = self._runs.hold(output.key), (output.claim, output.number)
+        if held.users and held.batch_in_hand == in_hand:
+            return  # sent again while the broker keeps us waiting
+        held.batch_in_hand, answered = in_hand, False
+
+        async def take(run: HeldRun) -> None:
+            nonlocal answered
+            if not _holds(run, output.claim):
+                return
+            ledger, batch, run.confirmed_at = run.ledger, None, time.monotonic()
+            if output.number > ledger.taken + 1 and not run.fresh:
+                raise Conflict
+            if output.number == ledger.taken + 1:
+                batch = await self._append(run, output)
+            if ledger.ending and not (batch and batch.ending):
+                error = error_of(ledger.ending)
+                self._link.send(host, Stop(output.key, output.claim, error.code if error else "CANCELLED"))
+            elif output.number:
+                self._link.send(host, Taken(output.key, output.claim, ledger.taken))
+            answered = True
+            if output.chunks and batch:
+                await self._broker.payloads.drop(output.chunks)
+            if batch and batch.ending and not ledger.ended:
+                await self.release(run, "handed_on" if batch.ending.handed_on else "error")
+
+        try:
+            run = await self._runs.act(output.key, take)
+        finally:
+            if held.batch_in_hand == in_hand:
+                held.batch_in_hand = None
+        if not answered:
+            error = error_of(run.ledger.ending) if run and run.ledger.ending else None
+            self._link.send(host, Stop(output.key, output.claim, error.code if error else "HOST_LOST"))
+            if output.chunks:
+                await self._broker.payloads.discard(output.key.path, output.chunks)
+
+    async def _append(self, run: HeldRun, output: Output) -> Batch | None:
+        ledger, now = run.ledger, time.time()
+        try:
+            content = await self._broker.payloads.get(run.key.path, output.chunks) if output.chunks else output.content
+            batch = _decode_batch(content)
+        except (ValueError, RecursionError, RequestError) as problem:
+            if not run.fresh:
+                raise Conflict from None  # another verifier may have taken it, and dropped its chunks
+            await self._runs.write(run, ledger.end(ProtocolError(f"The host sent an unreadable batch: {problem}.")))
+            return None
+        is_first = not ledger.has_output
+        await self._runs.write(run, ledger.take(output.number, batch, now))
+        if is_first and ledger.has_output:
+            metrics.FIRST_EVENT.labels(run.agent).observe(max(now - run.letter.stored_at, 0))
+        return batch
+
+
+def _holds(run: HeldRun, claim: str) -> bool:
+    if run.ledger.progress.claim != claim and not run.fresh:
+        raise Conflict
+    return bool(claim) and run.ledger.progress.claim == claim

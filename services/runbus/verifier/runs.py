@@ -1,0 +1,162 @@
+"""The runs that this verifier holds, and the one way in which any of them is changed.
+
+Any verifier may act on any run: conditional appends make that safe. It keeps in memory only those that are on a host,
+and one that takes over such a run tells the others to let go of it.
+"""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from runbus.broker.broker import Broker
+from runbus.broker.jetstream import Conflict
+from runbus.broker.wire import Message
+from runbus.errors import RunbusError
+from runbus.lifecycle.endings import error_of
+from runbus.lifecycle.keys import RunKey, ThreadKey
+from runbus.lifecycle.records import Record
+from runbus.lifecycle.status import ENDED
+from runbus.protocol import RULES
+from runbus.runtime import traces
+from runbus.runtime.logs import log
+from runbus.runtime.metrics import count_error
+from runbus.verifier import metrics
+from runbus.verifier.held import HeldRun
+from runbus.verifier.hosts import Hosts
+from runbus.verifier.settings import VerifierSettings
+from runbus.verifier.settling import settle
+
+Action = Callable[[HeldRun], Awaitable[None]]
+
+_COMMITS_PER_SAMPLE = 8
+
+
+class Runs:
+    def __init__(self, broker: Broker, settings: VerifierSettings, hosts: Hosts) -> None:
+        self._broker, self._settings, self._hosts = broker, settings, hosts
+        self.held: dict[RunKey, HeldRun] = {}
+        self._commits = 0
+        broker.connection.subscribe(broker.subject("held"), self._let_go)
+
+    def hold(self, key: RunKey) -> HeldRun:
+        """Follow this with `act`, with no await between, so that the run is let go of again."""
+        return self.held.get(key) or self.held.setdefault(key, HeldRun(key))
+
+    async def act(self, key: RunKey, action: Action) -> HeldRun | None:
+        """Do `action` to a run that has not ended, and settle a run that has. Returns None if there is no such run.
+
+        If another writer got in first, the run is read again and `action` decides anew. It may raise `Conflict`
+        itself to get a fresh reading.
+        """
+        run = self.hold(key)
+        run.users += 1
+        try:
+            async with run.lock:
+                return await self._act(run, action)
+        finally:
+            run.users -= 1
+            if not run.users and not run.is_hosted:
+                del self.held[key]
+
+    async def stop(self, key: RunKey, error: RunbusError) -> bool:
+        """End a run, unless it has ended. Returns whether there was such a run to settle."""
+        return await self.act(key, lambda run: self.end(run, error)) is not None
+
+    async def end(self, run: HeldRun, error: RunbusError) -> None:
+        claim = run.ledger.progress.claim
+        await self.write(run, run.ledger.end(error))
+        if claim:
+            self._hosts.stop(run.key, claim, error.code)
+
+    async def settle_if_ended(self, thread: ThreadKey, run_id: str) -> bool:
+        """An ending is visible a moment before its thread knows of it. Returns whether this run was such a one."""
+        key = thread.run(run_id)
+        last = await self._broker.log.last(key)
+        if ended := bool(last and last.record.status in ENDED):
+            await self.act(key, _reread)
+        return ended
+
+    async def write(self, run: HeldRun, record: Record) -> None:
+        self._commits += 1
+        began = time.monotonic()
+        run.seq = await self._broker.log.append(run.key, record, run.seq)
+        if self._commits % _COMMITS_PER_SAMPLE == 1:
+            metrics.COMMIT.observe(time.monotonic() - began)
+        metrics.EVENTS.inc(len(record.events))
+        if run.ledger.refusals:
+            _count_refusals(run)
+        if run.ledger.ending:
+            _count_ending(run)
+
+    async def _act(self, run: HeldRun, action: Action) -> HeldRun | None:
+        run.fresh = False
+        while True:
+            try:
+                if not run.loaded and not await run.load(self._broker, self._settings):
+                    return None
+                adopted = run.fresh and run.is_hosted
+                if not run.ledger.ended:
+                    await (self.end(run, run.doom) if run.doom else action(run))
+                if run.ledger.ended:
+                    await settle(run, self._broker, self._settings)
+                    run.loaded = False
+                elif adopted:
+                    self._announce(run)
+                return run
+            except Conflict:
+                run.loaded = False
+            except BaseException:
+                run.loaded = False
+                raise
+
+    def _announce(self, run: HeldRun) -> None:
+        run.kept_at = 0
+        metrics.ADOPTIONS.inc()
+        connection = self._broker.connection
+        connection.publish(self._broker.subject("held"), f"{connection.id}.{run.key.path}".encode())
+
+    def _let_go(self, message: Message) -> None:
+        sender, *words = message.data.decode(errors="replace").split(".")
+        if sender != self._broker.connection.id and len(words) == 3:
+            run = self.held.get(RunKey(*words))
+            if run and not run.users:
+                del self.held[run.key]
+
+
+async def _reread(run: HeldRun) -> None:
+    if not run.fresh:
+        raise Conflict
+
+
+def _count_refusals(run: HeldRun) -> None:
+    for refusal in run.ledger.refusals:
+        rule = refusal.details.get("rule")
+        metrics.VIOLATIONS.labels(run.agent, rule if rule in RULES else "other").inc()
+    if not run.ledger.options.verify:
+        first = run.ledger.refusals[0]
+        log.warning(
+            "event.dropped", agent=run.agent, run=run.key.path, count=len(run.ledger.refusals), reason=first.message
+        )
+    run.ledger.refusals.clear()
+
+
+def _count_ending(run: HeldRun) -> None:
+    ledger = run.ledger
+    assert ledger.ending is not None
+    metrics.RUNS.labels(run.agent, ledger.status).inc()
+    if ledger.progress.started_at:
+        metrics.DURATION.labels(run.agent).observe(time.time() - ledger.progress.started_at)
+    if error := error_of(ledger.ending):
+        identity = ledger.request.identity
+        context = {"agent": run.agent, "owner": identity.owner, "thread": identity.thread_id, "run": identity.run_id}
+        if trace_id := traces.trace_id_in(ledger.traceparent):
+            context["trace_id"] = trace_id
+        with traces.span(f"end {run.agent}", {"runbus.status": ledger.status.value}, ledger.traceparent) as span:
+            if error.kind != "abort":
+                traces.fail(span, error.code)
+        if error.kind == "abort":
+            code = error.code if error.is_cancelled or error.is_disconnected else "CANCELLED"
+            metrics.STOPS.labels(run.agent, code).inc()
+            log.info("run.cancelled", code=error.code, **context)
+        else:
+            count_error(metrics.SERVICE, run.agent, error.code)
+            log.error("run.failed", code=error.code, reason=error.message[:500], details=error.details, **context)

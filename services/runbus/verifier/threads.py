@@ -1,0 +1,136 @@
+"""What is asked about threads: reading one, adding to it, and removing it by request or by age."""
+
+import time
+
+import msgspec
+
+from runbus.broker import views
+from runbus.broker.asks import Question
+from runbus.broker.broker import Broker
+from runbus.broker.streams import STORES, THREADS
+from runbus.broker.threads import Version
+from runbus.broker.wire import Message
+from runbus.errors import AbortError, RequestError, RunbusError
+from runbus.lifecycle.history import History, starting_point, with_additions
+from runbus.lifecycle.keys import ThreadKey, token
+from runbus.lifecycle.thread import Head, Thread, close
+from runbus.protocol import parse_input
+from runbus.runtime.logs import log
+from runbus.verifier.held import ADMITTED
+from runbus.verifier.runs import Runs
+from runbus.verifier.settling import Expiry, change_thread
+
+_CLOSED_SECONDS = 30.0
+_RECENT_RUNS = 16
+
+
+class ThreadDesk:
+    def __init__(self, broker: Broker, runs: Runs) -> None:
+        self._broker, self._runs = broker, runs
+
+    async def read(self, question: views.AboutThread) -> views.ThreadView:
+        key = ThreadKey.of(question.owner, question.thread_id)
+        version = Version()
+        for _ in range(_RECENT_RUNS):
+            version = await self._broker.threads.read(key, version)
+            if (thread := version.thread) is None:
+                raise RequestError("There is no such thread.", code="NOT_FOUND")
+            head, history = thread.head, thread.history
+            messages, state, interrupts = history.messages, history.state, history.questions.open
+            if not head.queue:
+                break
+            letter = await self._broker.requests.fetch(head.queue[0].request_seq)
+            if await self._runs.settle_if_ended(key, head.queue[0].run_id) or letter is None:
+                continue
+            try:
+                messages, state = starting_point(
+                    history, await self._broker.requests.open(letter, ADMITTED), history.version
+                )
+            except RunbusError:
+                continue  # it was settled, and its payload dropped, just now
+            interrupts = []  # the active run answers or cancels them
+            break
+        run_ids = [turn.run_id for turn in head.queue]
+        return views.ThreadView(
+            head.thread_id, head.agent, messages, state, interrupts, next(iter(run_ids), None), run_ids[1:]
+        )
+
+    async def add_messages(self, question: views.AddMessages) -> bool:
+        parse_input({"threadId": question.thread_id, "runId": "", "messages": question.messages})
+        now = time.time()
+
+        def add(thread: Thread | None) -> Thread | None:
+            thread = thread or Thread(Head(question.owner, question.thread_id, "", now, now), History())
+            history = with_additions(thread.history, question.messages)
+            return thread if history is thread.history else thread.changed(history, updated_at=now)
+
+        await change_thread(self._broker, ThreadKey.of(question.owner, question.thread_id), add, Version())
+        return True
+
+    async def delete(self, question: views.AboutThread) -> bool:
+        """Returns whether there was such a thread."""
+        key = ThreadKey.of(question.owner, question.thread_id)
+        if not await self._shut(key):
+            return False
+        for store in sorted(
+            STORES, key=lambda store: store is THREADS
+        ):  # the record last: a retry finds the rest by it
+            if "{thread}" in store.subjects:
+                await self._broker.jetstream.purge(
+                    store.stream(self._broker.namespace), store.filter(self._broker.namespace, *key)
+                )
+        return True
+
+    async def erase(self, question: Question) -> bool:
+        broker, owner = self._broker, token(question.owner)
+        # Requests have no owner in their subject. Those not admitted yet are on no thread, so each one is looked at.
+        async for letter in broker.requests.unsettled():
+            identity = broker.requests.identify(letter)
+            if identity.owner == question.owner:
+                await self._shut(identity.key.thread_key)
+                await broker.requests.delete(letter.seq)
+        for _ in range(3):  # again for any request that was in the middle of its admission
+            for thread_id in [head.thread_id async for head in broker.threads.heads(owner) if head.queue]:
+                await self._shut(ThreadKey.of(question.owner, thread_id))
+            await broker.erase(question.owner)
+            if (
+                await broker.jetstream.next(THREADS.stream(broker.namespace), THREADS.filter(broker.namespace, owner))
+                is None
+            ):
+                break
+        log.info("owner.erased")
+        return True
+
+    async def on_expiry(self, message: Message) -> None:
+        expiry, now = msgspec.json.decode(message.data, type=Expiry), time.time()
+        if expiry.due_at > now:
+            return self._broker.tickets.park(message.reply, expiry.due_at - now)
+
+        def is_due(thread: Thread | None) -> bool:
+            """A run since then has left an expiry of its own."""
+            return bool(thread and not thread.head.queue and (thread.head.expires_at or now + 1) <= now)
+
+        def close_if_due(thread: Thread | None) -> Thread | None:
+            return close(thread, now + _CLOSED_SECONDS) if thread and is_due(thread) else thread
+
+        version = await change_thread(self._broker, expiry.thread, close_if_due, Version())
+        if is_due(version.thread):
+            await self._broker.threads.remove(version)
+        self._broker.tickets.ack(message.reply)
+
+    async def _shut(self, key: ThreadKey) -> bool:
+        """Close a thread to new runs and end those that it has. Returns whether there is such a thread."""
+        until = time.time() + _CLOSED_SECONDS
+        thread = (await change_thread(self._broker, key, lambda old: old and close(old, until), Version())).thread
+        if thread is None:
+            return False
+        for turn in thread.head.queue:
+            await self._runs.stop(key.run(turn.run_id), AbortError())
+        # An ack can be lost, and a request that came back once its thread was gone would run again.
+        recent = [past.request_seq for past in list(thread.history.runs.values())[-_RECENT_RUNS:]]
+        for seq in (*recent, *(turn.request_seq for turn in thread.head.queue)):
+            if (letter := await self._broker.requests.fetch(seq)) and self._broker.requests.identify(letter).key[
+                :2
+            ] == key:
+                await self._broker.requests.delete(seq)
+        return True

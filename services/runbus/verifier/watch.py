@@ -1,0 +1,68 @@
+"""Watches over the runs that are on a host, so that each ends even if its host never speaks again."""
+
+import time
+from collections import Counter
+
+from runbus.broker.broker import Broker
+from runbus.errors import ServiceError
+from runbus.runtime.tasks import Tasks
+from runbus.verifier import metrics
+from runbus.verifier.held import HeldRun
+from runbus.verifier.hosts import Hosts
+from runbus.verifier.intake import Intake
+from runbus.verifier.runs import Runs
+
+TICK = 0.2
+_UNHEARD_SECONDS = 12.0  # a host speaks of each of its runs every five
+
+
+class Watch:
+    def __init__(self, broker: Broker, runs: Runs, hosts: Hosts, intake: Intake, tasks: Tasks, lease: float) -> None:
+        self._broker, self._runs, self._hosts, self._intake, self._tasks = broker, runs, hosts, intake, tasks
+        self._keep_every = lease / 3
+
+    async def look(self) -> None:
+        self._hosts.sound()
+        now, clock, active = time.time(), time.monotonic(), Counter[str]()
+        for run in self._runs.held.values():
+            if not run.is_hosted:
+                continue
+            active[run.agent] += 1
+            ledger = run.ledger
+            if clock - run.kept_at > self._keep_every:
+                run.kept_at = clock
+                for ticket in filter(None, (run.turn.ticket, ledger.progress.slot)):
+                    self._broker.tickets.keep(ticket)
+            # A run that streams is nearly always in use; a queue behind it means that a check is already waiting.
+            if run.users < 2 and (now >= ledger.deadline or self._hosts.is_lost(ledger.progress.host)):
+                self._tasks.start(self._runs.act(run.key, self._judge))
+            elif not run.users and clock - run.confirmed_at > _UNHEARD_SECONDS:
+                run.confirmed_at = clock
+                self._tasks.start(self._runs.act(run.key, self._confirm))
+        for agent in self._broker.registry.known:
+            metrics.ACTIVE.labels(agent).set(active[agent])
+
+    def hand_over(self) -> None:
+        """Have the broker give our runs to another verifier now, not after the ack wait."""
+        for run in self._runs.held.values():
+            if run.is_hosted:
+                self._broker.tickets.wake(run.turn.ticket)
+
+    async def _confirm(self, run: HeldRun) -> None:
+        """The host speaks to another verifier, whose word that it has taken over we may have missed."""
+        last = await self._broker.log.last(run.key)
+        if last is None or last.seq != run.seq:
+            run.loaded = False
+
+    async def _judge(self, run: HeldRun) -> None:
+        ledger, now = run.ledger, time.time()
+        if not run.is_hosted:
+            return
+        if now >= ledger.deadline:
+            await self._runs.end(run, ServiceError(code="TIMEOUT", details={"timeoutSeconds": ledger.options.timeout}))
+        elif self._hosts.is_lost(ledger.progress.host):
+            claim = ledger.progress.claim
+            await self._runs.write(run, ledger.lose_host(now))
+            self._hosts.stop(run.key, claim, "HOST_LOST")  # it may only be paused
+            if not ledger.ended:
+                await self._intake.release(run, "host_lost")

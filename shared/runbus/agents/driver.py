@@ -1,0 +1,125 @@
+"""Drives one attempt of one run, and turns whatever the agent does into exactly one ending."""
+
+import asyncio
+import secrets
+import traceback
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
+from typing import Any, cast
+
+import msgspec
+
+from runbus.agents.app import Agent
+from runbus.agents.run import Interrupted, Run
+from runbus.agents.steps import HandOn
+from runbus.errors import AgentError, RunbusError, ServiceError, error_from_event
+from runbus.errors.classifier import classify, provider_words
+from runbus.lifecycle.options import Limits
+from runbus.lifecycle.records import Ending
+from runbus.protocol import JsonObject, encode
+from runbus.runtime.logs import log
+from runbus.runtime.mode import is_dev
+from runbus.runtime.secrets import redact
+
+HANDED_ON = Ending(ServiceError(code="HOST_LOST").to_event(), may_retry=True, handed_on=True)
+_LONGEST_MESSAGE = 10_000
+
+
+async def drive(agent: Agent, run: Run) -> BaseException | None:
+    """Leaves the ending in the run's outlet, unless the run was stopped from outside. Returns what the agent raised."""
+    outlet, failure = run.output.outlet, None
+    try:
+        result = None
+        try:
+            outcome = agent(run)
+            if isinstance(outcome, AsyncGenerator):
+                await _relay(outcome, run)
+            else:
+                result = await cast(Awaitable[Any], outcome)
+        except* Interrupted:
+            pass
+        ending = _success(run, result)
+    except BaseException as error:  # also SystemExit, and a CancelledError that is the agent's own
+        failure = _cause(error)
+        if outlet.closed:
+            if not isinstance(failure, asyncio.CancelledError | RunbusError):
+                log.warning("agent.raised_while_stopping", exc_info=failure, **_context(run))
+            return failure
+        ending = HANDED_ON if isinstance(failure, HandOn) else _failure(run, failure)
+    outlet.end(ending)
+    return failure
+
+
+async def _relay(items: AsyncGenerator[Any, None], run: Run) -> None:
+    """Text that is yielded in a row is one message."""
+    message = None
+    async with aclosing(items):
+        async for item in items:
+            if isinstance(item, str):
+                message = message or await run.message().__aenter__()
+                await message.write(item)
+            elif item is not None:
+                if message:
+                    await message.__aexit__(None, None, None)
+                    message = None
+                await run.emit(item)
+    if message:
+        await message.__aexit__(None, None, None)
+
+
+def _success(run: Run, result: object) -> Ending:
+    output = run.output
+    output.end_chunks()
+    event = output.ending or {"type": "RUN_FINISHED"}
+    if event["type"] == "RUN_ERROR":
+        return _emitted_error(event)
+    output.go_live()
+    if result is not None:
+        data = encode(result)
+        if len(data) > (most := output.max_event_bytes):
+            raise Limits(max_event_bytes=most).too_large("The result's size in bytes", "max_event_bytes")
+        event = event | {"result": msgspec.json.decode(data)}
+    return Ending(event)
+
+
+def _emitted_error(event: JsonObject) -> Ending:
+    """Give an agent's own RUN_ERROR the code and the advice that every failure has."""
+    try:
+        error = error_from_event(event)
+        ours = error.to_event()
+        return Ending(event | ours | {"metadata": (event.get("metadata") or {}) | ours["metadata"]}, error.retryable)
+    except (TypeError, ValueError, AttributeError):
+        return Ending(event)  # the verifier names what is wrong with it
+
+
+def _failure(run: Run, cause: BaseException) -> Ending:
+    error = cause if isinstance(cause, RunbusError) else classify(cause)
+    if error is None:
+        reference = secrets.token_hex(5)
+        log.error("agent.failed", reference=reference, exc_info=cause, **_context(run))
+        message, details = f"The agent failed. Reference: {reference}.", {"reference": reference}
+        if is_dev():
+            message = redact(f"{message} {type(cause).__name__}: {cause}")
+            details["traceback"] = redact("".join(traceback.format_exception(cause)))
+        error = AgentError(message, details=details)
+    elif error is not cause:
+        log.warning("provider.failed", code=error.code, said=provider_words(cause), **_context(run))
+    elif error.kind == "protocol" or (error.kind == "agent" and cause.__cause__):
+        log.warning("agent.failed", code=error.code, exc_info=cause, **_context(run))
+    error.message = error.message[:_LONGEST_MESSAGE]
+    try:
+        event = msgspec.json.decode(encode(error.to_event()))
+    except RunbusError as unsendable:
+        return Ending(unsendable.to_event())
+    return Ending(event, may_retry=error.retryable and not error.retried)
+
+
+def _cause(error: BaseException) -> BaseException:
+    """What a task group wrapped: a failure if there is one, before a hand-over or a cancellation."""
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(Exception) or error).exceptions[0]
+    return error
+
+
+def _context(run: Run) -> dict[str, Any]:
+    return {"agent": run.agent, "owner": run.owner, "thread": run.thread_id, "run": run.run_id, "attempt": run.attempt}

@@ -1,0 +1,39 @@
+"""Streams one message or tool call, and closes it whatever happens in the block."""
+
+from collections.abc import Sequence
+from types import TracebackType
+
+from runbus.agents.output import Output
+from runbus.errors import ProtocolError
+from runbus.protocol import Event, encode
+
+
+class Writer:
+    def __init__(self, output: Output, id: str, opening: Sequence[object], piece: Event, closing: Sequence[object]):
+        """`piece` is the content event with an empty `delta`."""
+        self.id = id
+        self._output, self._opening, self._closing = output, opening, closing
+        self._before, _, self._after = encode(piece).rpartition(b'""')
+
+    async def __aenter__(self) -> "Writer":
+        for event in self._opening:
+            self._output.add_encoded(encode(event))
+        await self._output.outlet.room()
+        return self
+
+    async def write(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise ProtocolError(f"`write` takes a str, not {type(text).__name__}.")
+        output = self._output
+        if text:
+            output.add_encoded(self._before + encode(text) + self._after)
+        if output.outlet.full or not text:
+            await output.outlet.room()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        if kind and (self._output.outlet.closed or self._output.ending):
+            return  # the verifier closes what is open, and raising here would hide the real cause
+        for event in self._closing:
+            self._output.add_encoded(encode(event))

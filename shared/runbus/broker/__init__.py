@@ -1,0 +1,1 @@
+"""All that knows NATS: subjects, streams, stores, queues and the reader."""

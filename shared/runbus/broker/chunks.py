@@ -1,0 +1,51 @@
+"""Anything too big for one NATS message is kept here, in pieces on a plain stream."""
+
+from contextlib import suppress
+
+from runbus.broker.jetstream import JetStream
+from runbus.broker.streams import Store
+from runbus.errors import RequestError
+
+_PIECE = 512 * 1024
+
+
+class Chunks:
+    """Content is known by the sequences of its pieces. `path` says whose it is, so that it can be erased."""
+
+    def __init__(self, jetstream: JetStream, namespace: str, store: Store) -> None:
+        self._jetstream, self._stream = jetstream, store.stream(namespace)
+        self._prefix = f"{namespace}.{store.word}."
+
+    async def put(self, path: str, data: bytes, *, wait_for_room: bool = True) -> list[int]:
+        size, pieces = min(_PIECE, self._jetstream.connection.max_body), []
+        for start in range(0, len(data), size):
+            piece = data[start : start + size]
+            pieces.append((await self._jetstream.store(self._prefix + path, piece, wait_for_room=wait_for_room))[0])
+        return pieces
+
+    async def get(self, path: str, pieces: list[int]) -> bytes:
+        parts = []
+        for seq in pieces:
+            stored = await self._jetstream.get(self._stream, seq)
+            if stored is None or stored.subject != self._prefix + path:
+                raise RequestError("This content is no longer kept.", code="EXPIRED")
+            parts.append(stored.data)
+        return b"".join(parts)
+
+    async def drop(self, pieces: list[int]) -> None:
+        for seq in pieces:
+            await self._jetstream.delete(self._stream, seq)
+
+    async def take(self, path: str, pieces: list[int]) -> bytes:
+        """For content that was only passing through."""
+        data = await self.get(path, pieces)
+        await self.drop(pieces)
+        return data
+
+    async def discard(self, path: str, pieces: list[int]) -> None:
+        """Drop pieces that someone else named, if they are still there and are `path`'s."""
+        with suppress(RequestError):
+            await self.take(path, pieces)
+
+    async def purge(self, path: str, *, before: int = 0) -> None:
+        await self._jetstream.purge(self._stream, self._prefix + path, before=before)

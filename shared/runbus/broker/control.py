@@ -1,0 +1,39 @@
+"""Control messages: stored, so that they outlive a crash and can overtake the request that they are about."""
+
+from typing import Literal
+
+import msgspec
+
+from runbus.broker.jetstream import JetStream
+from runbus.broker.streams import CONTROL
+from runbus.lifecycle.keys import RunKey
+
+
+class Control(msgspec.Struct, frozen=True, omit_defaults=True):
+    type: Literal["cancel", "disconnect", "submitted"]
+    """`submitted` is delivery's note of a request that is stored but that no verifier has seen yet."""
+    request: int = 0
+
+
+def decode_control(data: bytes) -> Control | None:
+    try:
+        return msgspec.json.decode(data.decode("utf-8-sig").lower(), type=Control)
+    except (ValueError, RecursionError):
+        return None
+
+
+class Controls:
+    def __init__(self, jetstream: JetStream, namespace: str) -> None:
+        self._jetstream, self.stream, self._prefix = jetstream, CONTROL.stream(namespace), f"{namespace}.control."
+        self.subjects = CONTROL.filter(namespace)
+
+    async def send(self, key: RunKey, control: Control) -> None:
+        await self._jetstream.store(self._prefix + key.path, msgspec.json.encode(control))
+
+    async def stored(self, key: RunKey) -> list[tuple[int, Control]]:
+        """Each control message of a run with its sequence, oldest first."""
+        subject = self._prefix + key.path
+        if await self._jetstream.last(self.stream, subject) is None:
+            return []
+        found = [(each.seq, decode_control(each.data)) async for each in self._jetstream.walk(self.stream, subject)]
+        return [(seq, control) for seq, control in found if control]

@@ -1,0 +1,201 @@
+"""The few JetStream operations that runbus needs. Reads go to a stream's leader, because a direct get can be stale."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from runbus.broker.connection import Connection, Unavailable
+from runbus.broker.wire import Message
+from runbus.errors import ServiceError
+
+_NO_MESSAGE, _NO_SEQUENCE, _DELETE_FAILED = 10037, 10043, 10057
+_WRONG_LAST_SEQUENCE, _WRITE_IN_FLIGHT = 10071, 10164
+_STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL = 10077, 10023, 10002
+NO_STREAM, NO_CONSUMER = 10059, 10014
+_PAGE_MESSAGES, _PAGE_BYTES = 2000, 2 * 1024 * 1024
+
+
+class Conflict(Exception):
+    """Someone else wrote first."""
+
+
+class StoreFull(Unavailable):
+    pass
+
+
+class Refusal(ServiceError):
+    """The broker understood the request and said no."""
+
+    def __init__(self, number: int, description: str) -> None:
+        super().__init__(f"The broker refused a request: {description}.")
+        self.number = number
+
+
+class Stored(msgspec.Struct, frozen=True):
+    subject: str
+    seq: int
+    time: datetime
+    data: bytes = b""
+    headers: bytes = msgspec.field(default=b"", name="hdrs")
+
+
+class Ticket(NamedTuple):
+    """What the reply subject of a delivered message says about it."""
+
+    deliveries: int
+    seq: int
+    stored_at: float
+    pending: int
+
+    @classmethod
+    def read(cls, subject: str) -> "Ticket":
+        words = subject.split(".")
+        deliveries, seq, _, nanoseconds, pending = words[4:9] if len(words) == 9 else words[6:11]
+        return cls(int(deliveries), int(seq), int(nanoseconds) / 1e9, int(pending))
+
+
+class _Error(msgspec.Struct):
+    code: int = 0
+    err_code: int = 0
+    description: str = ""
+
+
+class _Answer(msgspec.Struct):
+    error: _Error | None = None
+    seq: int = 0
+    duplicate: bool = False
+    message: Stored | None = None
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
+def _checked(message: Message) -> _Answer:
+    answer = _decode_answer(message.data)
+    if (error := answer.error) is None or error.err_code == _NO_MESSAGE:
+        return answer
+    if error.err_code == _WRONG_LAST_SEQUENCE:
+        raise Conflict
+    if error.err_code in (_STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL):
+        raise StoreFull(f"A store is full ({error.description}). Try again later.")
+    if error.code in (429, 503) or error.err_code == _WRITE_IN_FLIGHT:
+        raise Unavailable
+    raise Refusal(error.err_code, error.description)
+
+
+class JetStream:
+    """Every call outlasts an election or an outage for `patience` seconds, and then raises `Unavailable`."""
+
+    def __init__(self, connection: Connection, patience: float) -> None:
+        self.connection, self.patience = connection, patience
+
+    async def call(self, action: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        async def attempt() -> Message:
+            data = msgspec.json.encode(body) if body else b""
+            message = await self.connection.request(f"$JS.API.{action}", data, timeout=5)
+            _checked(message)
+            return message
+
+        answer = await self.connection.persist(attempt, self.patience)
+        return msgspec.json.decode(answer.data, type=dict[str, Any])
+
+    async def store(
+        self, subject: str, data: bytes, headers: Mapping[str, str] | None = None, *, wait_for_room: bool = True
+    ) -> tuple[int, bool]:
+        """Returns the sequence, and whether the broker already had it. Without `Nats-Msg-Id` it may be stored twice."""
+
+        async def attempt() -> _Answer | StoreFull:
+            try:
+                return _checked(await self.connection.request(subject, data, headers))
+            except StoreFull as full:
+                if wait_for_room:
+                    raise
+                return full
+
+        answer = await self.connection.persist(attempt, self.patience)
+        if isinstance(answer, StoreFull):
+            raise answer
+        return answer.seq, answer.duplicate
+
+    async def append(self, stream: str, subject: str, data: bytes, after: int, *, wait_for_room: bool = True) -> int:
+        """Store `data` only if `after` is still the subject's last sequence; otherwise raise `Conflict`."""
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(after)}
+        try:
+            return _checked(await self.connection.request(subject, data, headers)).seq
+        except Unavailable:
+            pass
+        try:
+            return (await self.store(subject, data, headers, wait_for_room=wait_for_room))[0]
+        except Conflict:
+            last = await self.last(stream, subject)  # a try that got no answer may have been stored
+            if last and last.data == data:
+                return last.seq
+            raise
+
+    async def get(self, stream: str, seq: int) -> Stored | None:
+        return await self._read(stream, b'{"seq":%d}' % seq)
+
+    async def last(self, stream: str, subject: str) -> Stored | None:
+        return await self._read(stream, msgspec.json.encode({"last_by_subj": subject}))
+
+    async def next(self, stream: str, subject: str, seq: int = 1) -> Stored | None:
+        """The first message on `subject` at or after `seq`."""
+        return await self._read(stream, msgspec.json.encode({"seq": seq, "next_by_subj": subject}))
+
+    async def walk(self, stream: str, subject: str, seq: int = 1) -> AsyncIterator[Stored]:
+        """One read for each message: for a few of them, or for a work queue, which takes no second consumer."""
+        while stored := await self.next(stream, subject, seq):
+            yield stored
+            seq = stored.seq + 1
+
+    async def page(self, stream: str, subject: str, seq: int = 1) -> list[tuple[int, Message]]:
+        """Up to 2,000 messages or 2 MiB from `seq` on, with their sequences, through a consumer made for the moment."""
+        inbox = self.connection.new_inbox()
+        name = inbox.replace(".", "-").removeprefix("_INBOX-")
+        start = {"deliver_policy": "by_start_sequence", "opt_start_seq": seq, "filter_subject": subject}
+        fleeting = {"ack_policy": "none", "mem_storage": True, "num_replicas": 1, "inactive_threshold": 10 * 10**9}
+        config = {"stream_name": stream, "config": {"name": name, **start, **fleeting}}
+        pending = (await self.call(f"CONSUMER.CREATE.{stream}.{name}.{subject}", config))["num_pending"]
+        wanted, done = min(pending, _PAGE_MESSAGES), asyncio.Event()
+        found: list[tuple[int, Message]] = []
+
+        def receive(message: Message) -> None:
+            if message.reply:
+                found.append((Ticket.read(message.reply).seq, message))
+            if not message.reply or len(found) == wanted:
+                done.set()
+
+        unsubscribe = self.connection.subscribe(inbox, receive)
+        try:
+            if wanted:
+                most = max(_PAGE_BYTES, 2 * self.connection.max_body)
+                pull = msgspec.json.encode({"batch": wanted, "max_bytes": most, "expires": 2 * 10**9})
+                self.connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", pull, inbox)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(done.wait(), 3)
+        finally:
+            unsubscribe()
+            self.connection.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=inbox)
+        if wanted and not found:
+            raise Unavailable
+        return found
+
+    async def delete(self, stream: str, seq: int) -> None:
+        try:
+            await self.call(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True})
+        except Refusal as refusal:
+            if refusal.number not in (_NO_SEQUENCE, _DELETE_FAILED):  # already gone
+                raise
+
+    async def purge(self, stream: str, subject: str, *, before: int = 0) -> None:
+        await self.call(f"STREAM.PURGE.{stream}", {"filter": subject} | ({"seq": before} if before else {}))
+
+    async def _read(self, stream: str, query: bytes) -> Stored | None:
+        async def attempt() -> Stored | None:
+            return _checked(await self.connection.request(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
+
+        return await self.connection.persist(attempt, self.patience)

@@ -1,0 +1,137 @@
+"""What hosts and verifiers say to each other. Any of it may be lost: hosts repeat themselves until they are answered.
+
+verifier                       host
+Offer  ───────────────────────▶
+       ◀─────────────────────── Claim, or Decline
+Start  ───────────────────────▶            once the claim is in the log
+       ◀─────────────────────── Output     one batch in flight for each run
+Taken  ───────────────────────▶            once the batch is in the log
+Stop   ───────────────────────▶            whenever the claim no longer holds
+"""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+from msgspec import Raw
+
+from runbus.broker.connection import Connection
+from runbus.broker.wire import Message
+from runbus.lifecycle.keys import RunKey
+from runbus.runtime.logs import log
+
+ANY_VERIFIER = "any"
+_ITEM_OVERHEAD = 700  # three tokens, a claim and punctuation
+
+
+class _Item(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    key: RunKey
+    claim: str
+
+
+class Offer(_Item, frozen=True):
+    agent: str
+
+
+class Claim(_Item, frozen=True):
+    pass
+
+
+class Decline(_Item, frozen=True):
+    pass
+
+
+class Start(_Item, frozen=True):
+    content: Raw
+    """An `Assignment`, unless `chunks` says where it is."""
+    chunks: list[int] = []
+
+
+class Output(_Item, frozen=True):
+    number: int
+    """0 only asks whether the claim still holds."""
+    content: Raw = Raw(b"null")
+    """A `Batch`, unless `chunks` says where it is."""
+    chunks: list[int] = []
+
+
+class Taken(_Item, frozen=True):
+    number: int
+
+
+class Stop(_Item, frozen=True):
+    code: str
+
+
+Item = Offer | Claim | Decline | Start | Output | Taken | Stop
+
+
+class Room(msgspec.Struct, frozen=True, array_like=True):
+    """How many more runs a host would take, of any agent but those that have had their share."""
+
+    runs: int = 0
+    except_for: list[str] = []
+
+
+class Parcel(msgspec.Struct, frozen=True, array_like=True):
+    sender: str
+    items: list[Item]
+    room: Room = Room()
+
+
+class Pulse(msgspec.Struct, frozen=True):
+    """A host's heartbeat."""
+
+    host: str
+    agents: list[str]
+    room: Room
+
+
+_decode_parcel = msgspec.json.Decoder(Parcel).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class Link:
+    """One end of the link. All that is sent to a peer in one turn of the event loop travels in one message."""
+
+    def __init__(self, connection: Connection, peer_prefix: str, room: Callable[[], Room] = Room) -> None:
+        self._connection, self._peer_prefix, self._room = connection, peer_prefix, room
+        self._pending: dict[str, list[Item]] = {}
+        self._sizes: dict[str, int] = {}
+
+    @property
+    def max_content(self) -> int:
+        return self._connection.max_body - _ITEM_OVERHEAD
+
+    def listen(self, subject: str, handle: Callable[[Parcel], None], queue: str = "") -> Callable[[], None]:
+        def receive(message: Message) -> None:
+            try:
+                parcel = _decode_parcel(message.data)
+            except (ValueError, RecursionError) as error:
+                log.warning("link.unreadable", subject=subject, reason=str(error))
+                return
+            if _is_safe(parcel):
+                handle(parcel)
+
+        return self._connection.subscribe(subject, receive, queue)
+
+    def send(self, peer: str, item: Item, content_size: int = 0) -> None:
+        size = content_size + _ITEM_OVERHEAD
+        if self._sizes.get(peer, 0) + size > self._connection.max_body:
+            self._flush(peer)
+        if peer not in self._pending:
+            self._pending[peer], self._sizes[peer] = [], 0
+            asyncio.get_running_loop().call_soon(self._flush, peer)
+        self._pending[peer].append(item)
+        self._sizes[peer] += size
+
+    def _flush(self, peer: str) -> None:
+        if items := self._pending.pop(peer, None):
+            del self._sizes[peer]
+            parcel = Parcel(self._connection.id, items, self._room())
+            self._connection.publish(self._peer_prefix + peer, _encode(parcel))
+
+
+def _is_safe(parcel: Parcel) -> bool:
+    """The sender and the keys go into subjects."""
+    return parcel.sender.isalnum() and len(parcel.sender) < 64 and all(item.key.is_valid for item in parcel.items)

@@ -1,0 +1,107 @@
+"""Work from a durable consumer. A message stays until its ticket is acked, and any connection can use a ticket."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from runbus.broker.connection import Connection
+from runbus.broker.jetstream import JetStream
+from runbus.broker.wire import Message
+from runbus.runtime.tasks import Tasks
+
+_PULL_SECONDS = 1.0  # well below the ack wait: a paused process swallows what its open pull is given
+
+
+class Tickets:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def ack(self, ticket: str) -> None:
+        self._connection.publish(ticket, b"+ACK")
+
+    def keep(self, ticket: str) -> None:
+        """Restart the ack wait. This also ends a `park`."""
+        self._connection.publish(ticket, b"+WPI")
+
+    def park(self, ticket: str, seconds: float) -> None:
+        """Have the message delivered again after `seconds`."""
+        self._connection.publish(ticket, b'-NAK {"delay":%d}' % (max(seconds, 0.001) * 1e9))
+
+    def wake(self, ticket: str) -> None:
+        self._connection.publish(ticket, b"-NAK")
+
+
+class Queue:
+    def __init__(self, jetstream: JetStream, stream: str, name: str, subject: str) -> None:
+        self._jetstream, self._connection = jetstream, jetstream.connection
+        self.stream, self.name, self._subject = stream, name, subject
+        self.drained = True
+        """Whether the last pull found nothing more waiting."""
+        self._in_hand = 0
+        self._changed = asyncio.Event()
+
+    async def declare(self, ack_wait: float, most_unacked: int | None = None) -> None:
+        """Parked messages count as unacked, so by default there is no bound."""
+        config = {
+            "durable_name": self.name,
+            "filter_subject": self._subject,
+            "ack_policy": "explicit",
+            "ack_wait": int(ack_wait * 1e9),
+            "max_ack_pending": most_unacked or -1,
+        }
+        body = {"stream_name": self.stream, "config": config}
+        await self._jetstream.call(f"CONSUMER.DURABLE.CREATE.{self.stream}.{self.name}", body)
+
+    async def depth(self) -> tuple[int, int]:
+        """How many messages are yet to be delivered, and how many are delivered but not acked."""
+        info = await self._jetstream.call(f"CONSUMER.INFO.{self.stream}.{self.name}")
+        return info["num_pending"], info["num_ack_pending"]
+
+    def nudge(self) -> None:
+        """Say that `room` may have grown."""
+        self._changed.set()
+
+    async def consume(
+        self, handle: Callable[[Message], Coroutine[Any, Any, None]], tasks: Tasks, room: Callable[[], int]
+    ) -> None:
+        """Hand each message to a task of its own, with at most `room()` of them in hand."""
+        inbox, owed = self._connection.new_inbox(), 0
+
+        async def work(message: Message) -> None:
+            try:
+                await handle(message)
+            finally:
+                self._in_hand -= 1
+                if not owed:
+                    self._changed.set()
+
+        def receive(message: Message) -> None:
+            nonlocal owed
+            if message.reply:
+                self._in_hand += 1
+                self.drained = message.reply.endswith(".0")
+                owed = max(owed - 1, 0)
+                tasks.start(work(message))
+            elif message.status == 408:
+                self.drained, owed = True, 0
+            if not owed:
+                self._changed.set()
+
+        unsubscribe = self._connection.subscribe(inbox, receive)
+        try:
+            while True:
+                self._changed.clear()
+                if not owed and (free := room() - self._in_hand) > 0:
+                    owed = free
+                    pull = msgspec.json.encode({"batch": free, "expires": int(_PULL_SECONDS * 1e9)})
+                    self._connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.stream}.{self.name}", pull, inbox)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PULL_SECONDS * 1.25):
+                        await self._changed.wait()
+                        continue
+                owed = 0  # the pull, or its end, was lost
+        finally:
+            unsubscribe()

@@ -1,0 +1,196 @@
+"""Follows a run's events, for delivery and for the client.
+
+Live records come from the log's republish, on one subscription for each run however many read it. A reader that finds
+a gap, falls behind or has heard nothing for a while reads on from the log instead.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec import Raw
+
+from runbus.broker.connection import Connection
+from runbus.broker.log import Entry, RunLog, decode_record
+from runbus.broker.lookups import Lookups
+from runbus.broker.wire import Message, header
+from runbus.errors import RequestError
+from runbus.lifecycle.keys import RunKey
+from runbus.lifecycle.status import ENDED, Status
+
+_MOST_BUFFERED = 1024 * 1024
+_FIRST_CHECK, _SLOWEST_CHECK = 1.0, 15.0
+
+
+@dataclass(slots=True)
+class Page:
+    offset: int
+    status: Status
+    events: list[Raw]
+
+
+@dataclass(slots=True)
+class _Feed:
+    unsubscribe: Callable[[], None]
+    readers: set["Reader"] = field(default_factory=set)
+
+
+class Readers:
+    """All the readers of one process."""
+
+    def __init__(self, connection: Connection, namespace: str, log: RunLog, lookups: Lookups) -> None:
+        self.log, self.lookups = log, lookups
+        self._connection, self._namespace = connection, namespace
+        self._feeds: dict[RunKey, _Feed] = {}
+        connection.on_reconnect.append(self._recheck_all)
+
+    def open(self, key: RunKey, after: int = -1) -> "Reader":
+        """Start listening now. The reader gives the events after offset `after`; close it when done."""
+        if key not in self._feeds:
+            readers: set[Reader] = set()
+
+            def hear(message: Message) -> None:
+                entry = Entry(int(header(message.headers, b"nats-sequence")), decode_record(message.data))
+                for reader in readers:
+                    reader.hear(entry, len(message.data))
+
+            self._feeds[key] = _Feed(self._connection.subscribe(f"{self._namespace}.events.{key.path}", hear), readers)
+        reader = Reader(self, key, after + 1)
+        self._feeds[key].readers.add(reader)
+        return reader
+
+    def close(self, reader: "Reader") -> None:
+        if feed := self._feeds.get(reader.key):
+            feed.readers.discard(reader)
+            if not feed.readers:
+                self._feeds.pop(reader.key).unsubscribe()
+
+    def is_read(self, key: RunKey) -> bool:
+        return key in self._feeds
+
+    def _recheck_all(self) -> None:
+        for feed in self._feeds.values():
+            for reader in feed.readers:
+                reader.recheck()
+
+
+class Reader:
+    def __init__(self, readers: Readers, key: RunKey, offset: int) -> None:
+        self.key, self.offset = key, offset
+        self.status = Status.QUEUED
+        self.ended = self.streaming = False
+        self._readers = readers
+        self._position: Entry | None = None
+        self._live: deque[Entry] = deque()
+        self._stored: deque[Entry] = deque()
+        self._buffered = 0
+        self._behind = True
+        self._patience = _FIRST_CHECK
+        self._check_at = 0.0
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._readers.close(self)
+
+    def hear(self, entry: Entry, size: int) -> None:
+        if self._buffered > _MOST_BUFFERED:  # a slow reader holds this much and no more; the log has the rest
+            self._live.clear()
+            self._buffered, self._behind = 0, True
+        if entry.record.number == 0 and self.offset == 0:
+            self._behind = False
+        self._live.append(entry)
+        self._buffered += size
+        self.wake()
+
+    def recheck(self) -> None:
+        self._behind = True
+        self.wake()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def read(self, wait: float) -> Page | None:
+        """The next events, or None if there are none within `wait` seconds or `wake` is called. Stop at `ended`.
+
+        Raises NOT_FOUND, EXPIRED or INVALID_MESSAGE where the cursor cannot be served, and UNAVAILABLE, after which
+        reading can go on.
+        """
+        loop = asyncio.get_running_loop()
+        if (page := await self._next_page()) is None and wait:
+            now = loop.time()
+            self._check_at = self._check_at or now + self._patience
+            self._waiter = loop.create_future()
+            timer = loop.call_later(min(wait, self._check_at - now), self.wake)
+            try:
+                await self._waiter
+            finally:
+                timer.cancel()
+            if not self._live and loop.time() >= self._check_at - 0.01:
+                self._behind, self._check_at = True, 0
+                self._patience = min(self._patience * 2, _SLOWEST_CHECK)
+            page = await self._next_page()
+        if page:
+            self._patience, self._check_at = _FIRST_CHECK, 0
+        return page
+
+    async def _next_page(self) -> Page | None:
+        """All that is at hand, as one page."""
+        page, size = None, 0
+        while not self.ended and size < _MOST_BUFFERED:
+            if not self._stored and self._behind:
+                if page:
+                    break
+                await self._catch_up()
+            source = self._stored or self._live
+            if not source:
+                self._buffered = 0
+                break
+            record = (entry := source[0]).record
+            if record.offset > self.offset:
+                if source is self._stored:
+                    raise RequestError(code="EXPIRED")
+                self._live.clear()
+                self._behind = True
+                continue
+            if record.oversized and record.end > self.offset:
+                if page:
+                    break
+                record, size = await self._readers.log.whole(self.key, record), _MOST_BUFFERED
+            if source and source[0] is entry:  # `hear` may have emptied it during the fetch
+                source.popleft()
+            if self._position is None or entry.seq > self._position.seq:
+                self._position = entry
+            if record.end >= self.offset:  # else it is a live record that the log has already given us
+                self.status, self.streaming, self.ended = record.status, record.streaming, record.status in ENDED
+            if record.end > self.offset:
+                page = page or Page(self.offset, record.status, [])
+                page.events += record.events[self.offset - record.offset :]
+                page.status, self.offset = record.status, record.end
+        return page
+
+    async def _catch_up(self) -> None:
+        log, key = self._readers.log, self.key
+        self._behind = False
+        try:
+            last = await log.last(key)
+            if last is None and await self._readers.lookups.without_log(key) and not (last := await log.last(key)):
+                raise RequestError(code="EXPIRED")
+            count = last.record.end if last else 0
+            if self.offset > count:
+                raise RequestError(f"The cursor {self.offset - 1} is past this run's {count} events, counted from 0.")
+            if last is None:
+                return
+            if self._position is None:
+                self._stored.append(await log.locate(key, self.offset, last))
+            elif self._position.seq < last.seq:
+                self._stored.extend(await log.following(key, self._position, last))
+            if self._stored and self._stored[-1].seq < last.seq:
+                self._behind = True
+        except BaseException:
+            self._behind = True
+            raise

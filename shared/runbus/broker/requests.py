@@ -1,0 +1,194 @@
+"""The one way in: a run request on `<namespace>.run.<agent>`, with what its sender has verified in headers."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from runbus.broker.chunks import Chunks
+from runbus.broker.control import Control, Controls
+from runbus.broker.jetstream import JetStream, Stored
+from runbus.broker.streams import REQUESTS, STORES
+from runbus.broker.wire import Message, header
+from runbus.errors import RequestError, error_from_dict
+from runbus.lifecycle.keys import RunKey
+from runbus.lifecycle.options import Limits
+from runbus.lifecycle.request import Caller, Envelope, Identity, RunRequest, decode, identify, parse_request
+from runbus.lifecycle.status import Status
+
+_ADMISSION_WAIT = 6.0  # a little over the ack wait, so that a verifier's death is ridden out
+_SUBJECT = re.compile(r"[^\s.*>$][^\s.*>]*(\.[^\s.*>]+)*")
+_PRIVATE_WORDS = {store.word for store in STORES} | {
+    "events",
+    "host",
+    "verify",
+    "pulse",
+    "ask",
+    "held",
+    "read",
+    "readers",
+}
+
+
+class _Sender(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The `Runbus-Sender` header."""
+
+    caller: Caller = Caller()
+    seed: str = ""
+    payload: tuple[RunKey, list[int]] | None = None
+
+
+@dataclass(slots=True)
+class Submission:
+    """A request whose ids are known, ready to be sent."""
+
+    agent: str
+    body: bytes
+    caller: Caller
+    seed: str
+    identity: Identity
+
+    @classmethod
+    def prepare(cls, agent: str, body: bytes, caller: Caller, limits: Limits) -> "Submission":
+        seed = secrets.token_hex(12)
+        return cls(agent, body, caller, seed, identify(decode(body, Envelope, limits), agent, caller, seed))
+
+
+@dataclass(frozen=True, slots=True)
+class Letter:
+    """A stored request, not yet opened."""
+
+    agent: str
+    seq: int
+    stored_at: float
+    data: bytes
+    headers: bytes
+
+    @property
+    def traceparent(self) -> str:
+        return header(self.headers, b"traceparent")
+
+    @property
+    def id(self) -> str:
+        """Unique even if the stream is made anew."""
+        return f"{self.seq}-{int(self.stored_at)}"
+
+
+class Requests:
+    def __init__(self, jetstream: JetStream, namespace: str, payloads: Chunks, controls: Controls) -> None:
+        self._jetstream, self._connection = jetstream, jetstream.connection
+        self._payloads, self._controls, self._namespace = payloads, controls, namespace
+        self.stream, self.prefix = REQUESTS.stream(namespace), f"{namespace}.run."
+
+    async def submit(
+        self, submission: Submission, traceparent: str = "", on_stored: Callable[[int], None] | None = None
+    ) -> tuple[Status, asyncio.Future[Status]]:
+        """Store a request and wait for its admission, or raise its refusal.
+
+        If no verifier answers soon, the request is safe all the same and counts as queued. The future then gives the
+        answer when it comes; cancel it when you no longer care.
+        """
+        key, body, payload = submission.identity.key, submission.body, None
+        if len(body) > self._connection.max_body // 2:
+            body, payload = b"", (key, await self._payloads.put(key.path, body, wait_for_room=False))
+        answer: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
+
+        def hear(message: Message) -> None:
+            if not answer.done():
+                reply = msgspec.json.decode(message.data)
+                if "error" in reply:
+                    refusal = error_from_dict(reply["error"])
+                    refusal.is_counted = True
+                    answer.set_exception(refusal)
+                else:
+                    answer.set_result(Status(reply["status"]))
+
+        inbox = self._connection.expect(hear)
+        answer.add_done_callback(lambda _: self._connection.forget(inbox))
+        sender = msgspec.json.encode(_Sender(submission.caller, submission.seed, payload)).decode()
+        headers = {"Runbus-Reply": inbox, "Runbus-Sender": sender} | (
+            {"traceparent": traceparent} if traceparent else {}
+        )
+        try:
+            seq, _ = await self._jetstream.store(self.prefix + submission.agent, body, headers, wait_for_room=False)
+            if on_stored:
+                on_stored(seq)
+            if not answer.done():
+                await asyncio.wait([answer], timeout=_ADMISSION_WAIT)
+            if answer.done():
+                return answer.result(), answer
+            await self._controls.send(key, Control("submitted", seq))
+        except BaseException:
+            if not answer.cancel() and not answer.cancelled():
+                answer.exception()  # seen, so that asyncio does not log it
+            raise
+        return Status.QUEUED, answer
+
+    def letter(self, stored: Stored) -> Letter:
+        agent = stored.subject.removeprefix(self.prefix)
+        return Letter(agent, stored.seq, stored.time.timestamp(), stored.data, stored.headers)
+
+    async def fetch(self, seq: int) -> Letter | None:
+        stored = await self._jetstream.get(self.stream, seq)
+        return self.letter(stored) if stored else None
+
+    async def unsettled(self, agent: str = ">", seq: int = 1) -> AsyncIterator[Letter]:
+        async for stored in self._jetstream.walk(self.stream, self.prefix + agent, seq):
+            yield self.letter(stored)
+
+    async def counts(self) -> dict[str, int]:
+        """How many unsettled requests there are for each name that has any."""
+        info = await self._jetstream.call(f"STREAM.INFO.{self.stream}", {"subjects_filter": self.prefix + ">"})
+        return {name.removeprefix(self.prefix): count for name, count in info["state"].get("subjects", {}).items()}
+
+    async def open(self, letter: Letter, limits: Limits) -> RunRequest:
+        sender = _sender_of(letter)
+        body = await self._payloads.get(sender.payload[0].path, sender.payload[1]) if sender.payload else letter.data
+        return parse_request(body, letter.agent, sender.caller, sender.seed or letter.id, limits)
+
+    def identify(self, letter: Letter) -> Identity:
+        """As much of a request's identity as can be read from it, even if it is one to refuse."""
+        sender, found = _Sender(), {}
+        with suppress(RequestError):
+            sender = _sender_of(letter)
+            found = decode(letter.data, dict[str, Any], Limits())
+        extra = found.get("runbus")
+        owner = extra.get("owner") if isinstance(extra, dict) else None
+        texts = [
+            each[:512] if isinstance(each, str) else None for each in (owner, *map(found.get, ("threadId", "runId")))
+        ]
+        caller = Caller(owner=sender.caller.owner or texts[0])
+        return identify(Envelope(texts[1], texts[2]), letter.agent, caller, sender.seed or letter.id)
+
+    def reply(self, letter: Letter, answer: dict[str, Any]) -> None:
+        """Answer on `Runbus-Reply`, unless that would have us publish where its sender could not."""
+        subject = header(letter.headers, b"runbus-reply")
+        first, second, *_ = *subject.split(".", 2), ""
+        if (
+            len(subject) <= 512
+            and _SUBJECT.fullmatch(subject)
+            and (first != self._namespace or second not in _PRIVATE_WORDS)
+        ):
+            self._connection.publish(subject, msgspec.json.encode(answer))
+
+    async def drop_payload(self, letter: Letter) -> None:
+        if not letter.data:
+            with suppress(RequestError):
+                if payload := _sender_of(letter).payload:
+                    await self._payloads.discard(payload[0].path, payload[1])
+
+    async def delete(self, seq: int) -> None:
+        await self._jetstream.delete(self.stream, seq)
+
+
+def _sender_of(letter: Letter) -> _Sender:
+    text = header(letter.headers, b"runbus-sender")
+    try:
+        return msgspec.json.decode(text, type=_Sender) if text else _Sender()
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"The Runbus-Sender header is not valid: {error}.") from None

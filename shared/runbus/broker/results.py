@@ -1,0 +1,77 @@
+"""One stored entry for each ended run and each refused request."""
+
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from runbus.broker import formats
+from runbus.broker.jetstream import JetStream, Ticket
+from runbus.broker.streams import RESULTS
+from runbus.lifecycle.keys import token
+from runbus.lifecycle.status import Status
+from runbus.protocol import JsonObject
+
+
+class Result(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    v: int
+    agent: str
+    owner: str
+    thread_id: str
+    run_id: str
+    status: Status
+    event: JsonObject
+    refused: bool = False
+    """The request was not accepted, so its run id is still free."""
+    oversized: bool = False
+    """The event was too large to stand here whole; the run's own stream has all of it."""
+    input: list[int] = []
+    """Where a failed run's request is kept, for `runbus retry`."""
+
+
+_decoder = msgspec.json.Decoder(Result)
+
+
+class Results:
+    def __init__(self, jetstream: JetStream, namespace: str) -> None:
+        self._jetstream, self._stream, self._prefix = jetstream, RESULTS.stream(namespace), f"{namespace}.results."
+
+    async def publish(self, result: Result, code: str | None, entry_id: str) -> bool:
+        """Returns whether the entry is new. One with the same `entry_id` within two minutes is not."""
+        data = msgspec.json.encode(result)
+        if len(data) > self._jetstream.connection.max_body:
+            data = msgspec.json.encode(msgspec.structs.replace(result, event=_outline(result.event), oversized=True))
+        subject = f"{self._prefix}{token(result.agent)}.{result.status}.{token(code or 'OK')}.{token(result.owner)}"
+        # A refusal may be that the store is full, which must not keep it from being given.
+        _, repeat = await self._jetstream.store(
+            subject, data, {"Nats-Msg-Id": entry_id}, wait_for_room=not result.refused
+        )
+        return not repeat
+
+    async def search(
+        self, *, agent: str | None = None, status: Status | None = None, code: str | None = None, since: float = 0
+    ) -> AsyncIterator[tuple[float, Result]]:
+        """Matching entries with the time of each, oldest first."""
+        subject = self._prefix + ".".join(token(word) if word else "*" for word in (agent, status, code, None))
+        seq = await self._first_since(since) if since else 1
+        while page := await self._jetstream.page(self._stream, subject, seq):
+            for _, message in page:
+                yield Ticket.read(message.reply).stored_at, formats.read(_decoder, message.data)
+            seq = page[-1][0] + 1
+
+    async def _first_since(self, since: float) -> int:
+        state = (await self._jetstream.call(f"STREAM.INFO.{self._stream}"))["state"]
+        low, high = max(state["first_seq"], 1), state["last_seq"] + 1
+        while low < high:
+            middle = (low + high) // 2
+            stored = await self._jetstream.next(self._stream, self._prefix + ">", middle)
+            if stored and stored.time.timestamp() < since:
+                low = stored.seq + 1
+            else:
+                high = middle
+        return int(low)
+
+
+def _outline(event: JsonObject) -> JsonObject:
+    """The event without the members that can be large."""
+    outline = {name: event[name] for name in ("type", "threadId", "runId", "usage") if name in event}
+    return outline | {name: event[name][:1000] for name in ("code", "message") if name in event}

@@ -1,0 +1,72 @@
+import re
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from runbus.lifecycle.options import Limits
+from runbus.runtime.settings import Bytes, Count, GiB, MiB, Seconds, Settings, invalid, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class NatsSettings(Settings):
+    nats_url: tuple[str, ...] = setting(("nats://127.0.0.1:4222",), "The broker, or several nodes with commas between.")
+    nats_user: str = setting("", "The NATS user, unless the URL names one.")
+    nats_password: str = setting("", "The NATS user's password.", secret=True)
+    nats_token: str = setting("", "A NATS token.", secret=True)
+    nats_credentials: str = setting("", "The path of a NATS .creds file.")
+    nats_tls_ca: str = setting("", "The path of the CA certificate that signed the broker's.")
+    nats_tls_cert: str = setting("", "The path of a client certificate for the broker.")
+    nats_tls_key: str = setting("", "The path of that certificate's key.")
+    namespace: str = setting("runbus", "The first word of every subject and stream name.")
+
+    def validate(self) -> None:
+        super().validate()
+        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,47}", self.namespace):
+            raise invalid("namespace", "must be at most 48 lower-case letters, digits, `_` or `-`.")
+        if not self.nats_url or not all(map(_is_nats_url, self.nats_url)):
+            raise invalid("nats_url", "must look like nats://host:4222 or tls://host:4222.")
+        for name in ("nats_credentials", "nats_tls_ca", "nats_tls_cert", "nats_tls_key"):
+            if (path := getattr(self, name)) and not Path(path).is_file():
+                raise invalid(name, f"there is no file {path}.")
+        self.tls()
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not (self.nats_tls_ca or self.nats_tls_cert):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.nats_tls_ca or None)
+            if self.nats_tls_cert:
+                context.load_cert_chain(self.nats_tls_cert, self.nats_tls_key or None)
+        except ssl.SSLError as error:
+            raise invalid("nats_tls_cert" if self.nats_tls_cert else "nats_tls_ca", str(error)) from error
+        return context
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings(NatsSettings, Limits):
+    """Any service creates a stream that is missing. Only verifiers change one."""
+
+    store_bytes: Bytes = setting(8 * GiB, "The cap on all streams together; keep it below the broker's max_file_store.")
+    replicas: Count = setting(1, "Copies of each stream: 3 on a cluster.")
+    keep_events: Seconds = setting(24 * 3600.0, "Seconds for which a run's events can be read.")
+    keep_results: Seconds = setting(7 * 24 * 3600.0, "Seconds for which results, and failed runs' inputs, are kept.")
+    max_backlog: Count = setting(250_000, "The most unfinished requests of one agent; the broker refuses the next.")
+
+    def validate(self) -> None:
+        super().validate()
+        if self.store_bytes < 16 * MiB:
+            raise invalid("store_bytes", "must be at least 16MiB.")
+        if self.replicas > 5:
+            raise invalid("replicas", "NATS keeps at most 5 copies.")
+        for name in ("keep_events", "keep_results"):
+            if getattr(self, name) < 1:
+                raise invalid(name, "must be at least 1 second.")
+
+
+def _is_nats_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        return parts.scheme in ("nats", "tls") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

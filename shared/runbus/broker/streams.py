@@ -1,0 +1,112 @@
+"""Every stream that runbus keeps. Creating them is safe from many processes at once, and never drops data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from runbus.broker.jetstream import NO_STREAM, JetStream, Refusal
+from runbus.broker.settings import StoreSettings
+from runbus.runtime.logs import log
+from runbus.runtime.settings import invalid
+
+_NAME_IN_USE = 10058
+_DEDUPE_SECONDS = 120.0
+_CHANGEABLE = ("max_bytes", "max_age", "duplicate_window", "max_msgs_per_subject", "num_replicas")
+
+
+@dataclass(frozen=True)
+class Store:
+    name: str
+    subjects: str
+    """Below the namespace. `{owner}` and `{thread}` mark the words that erasure and deletion go by."""
+    share: float
+    """Of `store_bytes`. The shares add up to no more than one."""
+    kept: Literal["keep_events", "keep_results"] | None = None
+    needs_room: bool = False
+    """Whether new runs are refused once this is nearly full, so that accepted ones can still end."""
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def word(self) -> str:
+        return self.subjects.partition(".")[0]
+
+    def stream(self, namespace: str) -> str:
+        return f"{namespace}_{self.name}".upper()
+
+    def filter(self, namespace: str, owner: str = "*", thread: str = "*") -> str:
+        return f"{namespace}.{self.subjects.format(owner=owner, thread=thread)}"
+
+    def wanted(self, settings: StoreSettings) -> dict[str, Any]:
+        namespace = settings.namespace
+        age = getattr(settings, self.kept) if self.kept else 0
+        config = {
+            "name": self.stream(namespace),
+            "subjects": [self.filter(namespace)],
+            "storage": "file",
+            "discard": "new",
+            "num_replicas": settings.replicas,
+            "max_bytes": int(settings.store_bytes * self.share),
+            "max_age": int(age * 1e9),
+            "duplicate_window": int(min(age or _DEDUPE_SECONDS, _DEDUPE_SECONDS) * 1e9),
+        }
+        if self is LOG:
+            config["republish"] = {"src": f"{namespace}.log.>", "dest": f"{namespace}.events.>"}
+        if self is REQUESTS:
+            config |= {"max_msgs_per_subject": settings.max_backlog, "discard_new_per_subject": True}
+        return config | self.config
+
+
+_QUEUE = {"retention": "workqueue"}
+_LATEST = {"max_msgs_per_subject": 1}
+
+REQUESTS = Store("requests", "run.>", 0.08, config=_QUEUE)
+READY = Store("ready", "ready.*.{owner}", 0.015, needs_room=True, config=_QUEUE)
+CONTROL = Store("control", "control.{owner}.{thread}.*", 0.01, "keep_events", config={"discard": "old"})
+LOG = Store("log", "log.{owner}.{thread}.*", 0.48, "keep_events", needs_room=True)
+PAYLOADS = Store("payloads", "payload.{owner}.{thread}.*", 0.09, "keep_events", needs_room=True)
+THREADS = Store("threads", "thread.{owner}.{thread}", 0.09, needs_room=True, config=_LATEST)
+HISTORIES = Store("histories", "history.{owner}.{thread}", 0.09, needs_room=True)
+EXPIRIES = Store("expiries", "expiry.{owner}", 0.01, needs_room=True, config=_QUEUE)
+RESULTS = Store("results", "results.*.*.*.{owner}", 0.06, "keep_results", needs_room=True)
+INPUTS = Store("inputs", "input.{owner}.{thread}.*", 0.025, "keep_results", config={"discard": "old"})
+CALLS = Store("calls", "call.{owner}.{thread}.*", 0.015, "keep_events", config={"discard": "old"})
+QUOTAS = Store("quotas", "quota.{owner}", 0.004, "keep_events", config=_LATEST | {"discard": "old"})
+AGENTS = Store("agents", "agent.*", 0.001, config=_LATEST)
+
+STORES = (REQUESTS, READY, CONTROL, LOG, PAYLOADS, THREADS, HISTORIES, EXPIRIES, RESULTS, INPUTS, CALLS, QUOTAS, AGENTS)
+
+
+async def ensure_streams(jetstream: JetStream, settings: StoreSettings, *, update: bool) -> None:
+    for store in STORES:
+        try:
+            await _ensure(jetstream, store.wanted(settings), update)
+        except Refusal as refusal:
+            name = "replicas" if "replicas" in refusal.message or "peers" in refusal.message else "store_bytes"
+            raise invalid(name, f"stream {store.stream(settings.namespace)}: {refusal.message}") from refusal
+
+
+async def _ensure(jetstream: JetStream, wanted: dict[str, Any], update: bool) -> None:
+    name = wanted["name"]
+    try:
+        info = await jetstream.call(f"STREAM.INFO.{name}")
+    except Refusal as missing:
+        if missing.number != NO_STREAM:
+            raise
+        try:
+            await jetstream.call(f"STREAM.CREATE.{name}", wanted)
+        except Refusal as refusal:
+            if refusal.number != _NAME_IN_USE:  # another service made it first, with settings of its own
+                raise
+            await _ensure(jetstream, wanted, update)
+        return
+    present, state = info["config"], info["state"]
+    changes = {key: wanted[key] for key in _CHANGEABLE if key in wanted and wanted[key] != present[key]}
+    # The broker meets a lower cap by dropping messages, and fewer copies are never what a default should bring.
+    least = {"max_bytes": state["bytes"] * 2, "num_replicas": present["num_replicas"]}
+    least["max_msgs_per_subject"] = state["messages"]
+    for key in [key for key, value in changes.items() if value < min(least.get(key, 0), present[key])]:
+        if update:
+            log.warning("stream.not_shrunk", stream=name, setting=key, present=present[key], wanted=changes[key])
+        del changes[key]
+    if update and changes:
+        await jetstream.call(f"STREAM.UPDATE.{name}", present | changes)
+        log.info("stream.updated", stream=name, **changes)

@@ -1,0 +1,70 @@
+"""What a thread remembers: its conversation, state, open questions and past runs."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from runbus.lifecycle.interrupts import Questions
+from runbus.lifecycle.request import RunRequest
+from runbus.lifecycle.status import Status
+from runbus.protocol import JsonObject
+
+
+class PastRun(msgspec.Struct, frozen=True, array_like=True):
+    """Enough to know a repeated request, and to say how its run ended once the events have expired."""
+
+    digest: str
+    request_seq: int
+    status: Status
+    code: str | None
+
+
+class History(msgspec.Struct, frozen=True, omit_defaults=True):
+    version: int = 0
+    """Counts the changes to `messages`."""
+    messages: list[JsonObject] = []
+    arrivals: list[int] = []
+    """For each message, the version that brought it."""
+    state: Any = {}
+    questions: Questions = Questions()
+    memo: JsonObject = {}
+    """What agents keep between runs. No client can read or write it."""
+    runs: dict[str, PastRun] = {}
+
+
+def starting_point(history: History, request: RunRequest, version: int) -> tuple[list[JsonObject], Any]:
+    """The messages and state that an agent sees if it starts when the history is at `version`."""
+    sent, state = request.input["messages"], request.input.get("state")
+    if not request.appends:
+        return sent, {} if state is None else state
+    stored = [message for message, at in zip(history.messages, history.arrivals, strict=True) if at <= version]
+    return _each_once([*stored, *sent]), history.state if state in (None, {}) else state
+
+
+def with_conversation(history: History, messages: list[JsonObject], unseen_after: int) -> History:
+    """Replace the conversation, keeping what arrived after version `unseen_after`, which its writer cannot have known.
+
+    Those messages go before the writer's new ones, so an answer stays ahead of the question that waited for it.
+    """
+    messages = _each_once(messages)
+    arrived = {message["id"]: at for message, at in zip(history.messages, history.arrivals, strict=True)}
+    if arrived:
+        present = {message["id"] for message in messages}
+        unseen = [old for old in history.messages if arrived[old["id"]] > unseen_after and old["id"] not in present]
+        place = max((index + 1 for index, message in enumerate(messages) if message["id"] in arrived), default=0)
+        messages[place:place] = unseen
+    version = history.version + 1
+    arrivals = [arrived.get(message["id"], version) for message in messages]
+    return replace(history, version=version, messages=messages, arrivals=arrivals)
+
+
+def with_additions(history: History, messages: list[JsonObject]) -> History:
+    """Append those of `messages` that are new."""
+    known = {message["id"] for message in history.messages}
+    new = [message for message in messages if message["id"] not in known]
+    return with_conversation(history, [*history.messages, *new], history.version) if new else history
+
+
+def _each_once(messages: list[JsonObject]) -> list[JsonObject]:
+    return list({message["id"]: message for message in messages}.values())

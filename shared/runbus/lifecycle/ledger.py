@@ -1,0 +1,296 @@
+"""One run's account: each method decides what happens next and returns the record that makes it so.
+
+A ledger moves ahead of the log. If a record that it returned cannot be appended, throw the ledger away and `replay`
+the log into a new one.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from runbus.errors import AgentError, ProtocolError, RunbusError, ServiceError
+from runbus.lifecycle import interrupts
+from runbus.lifecycle.endings import ending_for, error_of, interrupts_of, trigger_of
+from runbus.lifecycle.history import History, starting_point, with_additions, with_conversation
+from runbus.lifecycle.options import AgentOptions, Limits
+from runbus.lifecycle.records import FORMAT, Assignment, Batch, Ending, Progress, Record, StepNote
+from runbus.lifecycle.request import RunRequest
+from runbus.lifecycle.status import ENDED, Status, Trigger, after
+from runbus.protocol import Custom, JsonObject, RunStarted, StateSnapshot, Stream, decode_event, encode
+from runbus.runtime.backoff import Backoff
+from runbus.runtime.traces import trace_id_in
+
+RETRY_EVENT = "runbus.attempt"
+_RETRY = Backoff(first=1.0, cap=30.0)
+_split_events = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Ledger:
+    def __init__(self, request: RunRequest, options: AgentOptions, limits: Limits, history: History) -> None:
+        self.request, self.options, self.limits = request, options, limits
+        self.history = history
+        """The thread's history, which the holder keeps fresh until the run starts."""
+        self.traceparent = ""
+        self.status = Status.QUEUED
+        self.progress = Progress()
+        self.records = self.offset = self.taken = 0
+        self.ending: JsonObject | None = None
+        self.refusals: list[ProtocolError] = []
+        """The events refused since the holder last emptied this list."""
+        self.truncated = False
+        """The log's start has expired. With nothing to check against, all that the holder can do is end the run."""
+        self._size = 0
+        self._opening_events = 0
+        self._stream: Stream | None = None
+        self._steps: dict[str, StepNote] = {}
+        self._memo: JsonObject = {}
+        self._usage: list[JsonObject] = []
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def deadline(self) -> float:
+        return self.progress.started_at + self.options.timeout
+
+    @property
+    def has_output(self) -> bool:
+        return self.offset > self._opening_events
+
+    def queue(self) -> Record:
+        return self._record([])
+
+    def claim(self, claim: str, slot: str, now: float) -> Record:
+        """Give the run to a host, or end it if its answers have gone stale while it waited."""
+        progress = replace(self.progress, attempt=self.progress.attempt + 1, claim=claim, slot=slot)
+        opening = []
+        if self.status is Status.QUEUED:
+            try:
+                self._answers(now)
+            except RunbusError as error:
+                return self.end(error)
+            progress = replace(progress, started_at=now, history_version=self.history.version)
+            opening = self._open(progress.history_version)
+        self.status, self.progress, self.taken = after(self.status, Trigger.CLAIM), progress, 0
+        return self._record(opening, progress=progress)
+
+    def assignment(self) -> Assignment:
+        messages, state = starting_point(self.history, self.request, self.progress.history_version)
+        return Assignment(
+            self.request.input | {"messages": messages, "state": state},
+            self.request.identity.owner,
+            self.request.caller,
+            self.progress.attempt,
+            self.limits.max_event_bytes,
+            self._answers(self.progress.started_at),
+            list(self._steps.values()),
+            self.history.memo | self._memo,
+            self._usage,
+            self.traceparent,
+        )
+
+    def take(self, number: int, batch: Batch, now: float) -> Record:
+        """Check the current claim's next batch and keep what is right."""
+        assert self._stream is not None
+        self.taken = number
+        kept: list[Raw] = []
+        try:
+            self._charge(batch)
+            if batch.rewind:
+                self._feed([*map(Raw, self._stream.rollback(batch.rewind.messages, batch.rewind.state))], kept)
+            self._feed(_events_of(batch), kept)
+        except RunbusError as error:
+            return self._end(error.to_event(), kept)
+        self._note(batch.steps, batch.memo, batch.usage)
+        record = self._conclude(batch.ending, kept, now) if batch.ending else self._record(kept)
+        record.steps, record.memo, record.usage = batch.steps, batch.memo, batch.usage
+        return record
+
+    def lose_host(self, now: float) -> Record:
+        return self._conclude(Ending(ServiceError(code="HOST_LOST").to_event(), may_retry=True), [], now)
+
+    def end(self, error: RunbusError) -> Record:
+        return self._end(error.to_event(), [])
+
+    def replay(self, record: Record) -> None:
+        if record.offset != self.offset:
+            self.truncated = True
+            self._open(self.history.version)
+        elif record.events and self._stream is None:
+            version = record.progress.history_version if record.progress else self.history.version
+            self._stream = Stream(*starting_point(self.history, self.request, version))
+        if self._stream:
+            self._stream.feed_all(record.events)
+        self.status, self.progress = record.status, record.progress or self.progress
+        self.records, self.offset, self.taken = record.number + 1, record.end, record.taken
+        self._size += sum(map(len, record.events))
+        self._note(record.steps, record.memo, record.usage)
+        if self.ended:
+            self.ending = msgspec.json.decode(record.events[-1])
+
+    def fold(self, history: History, accepted_version: int, *, at_head: bool) -> History:
+        """What the thread remembers once this run has ended."""
+        assert self.ending is not None
+        if not (self.progress.attempt and self._stream):
+            # No agent saw it. What was said is kept, unless it would land inside another run's turn.
+            return with_additions(history, self.request.input["messages"]) if at_head else history
+        known = self.progress.history_version if self.request.appends else accepted_version
+        resume = self.request.input.get("resume") or []
+        return replace(
+            with_conversation(history, self._stream.messages, known),
+            state=self._stream.state,
+            questions=interrupts.after_run(history.questions, resume, interrupts_of(self.ending)),
+            memo=history.memo | self._memo,
+        )
+
+    def said(self) -> str:
+        """The text of the assistant messages that this run added."""
+        seen = {message["id"] for message in (*self.history.messages, *self.request.input["messages"])}
+        added = [message for message in (self._stream.messages if self._stream else ()) if message["id"] not in seen]
+        return "\n\n".join(each["content"] for each in added if each["role"] == "assistant" and each.get("content"))
+
+    def _answers(self, now: float) -> list[interrupts.Answer]:
+        resume = self.request.input.get("resume")
+        return interrupts.fresh_answers(self.history.questions, resume, now) if resume else []
+
+    def _open(self, history_version: int) -> list[Raw]:
+        sent = self.request.input
+        messages, state = starting_point(self.history, self.request, history_version)
+        self._stream = Stream(messages, state)
+        ids = {"thread_id": sent["threadId"], "run_id": sent["runId"], "parent_run_id": sent.get("parentRunId")}
+        opening: list[Any] = [RunStarted(protocol_version="1.0", **{name: id for name, id in ids.items() if id})]
+        if state != {} and state is not sent.get("state"):
+            opening.append(StateSnapshot(snapshot=state))  # it came from the thread, so no reader has it
+        self._opening_events = len(opening)
+        return self._add(opening)
+
+    def _add(self, events: Iterable[object]) -> list[Raw]:
+        assert self._stream is not None
+        added = [Raw(encode(event)) for event in events]
+        for event in added:
+            self._stream.feed(event)
+        return added
+
+    def _charge(self, batch: Batch) -> None:
+        self._size += len(batch.events) + sum(len(note.result) + sum(map(len, note.events)) for note in batch.steps)
+        if self._size > self.limits.max_run_bytes:
+            message = f"The run wrote more than its limit of {self.limits.max_run_bytes:,} bytes (max_run_bytes)."
+            raise AgentError(message, code="LIMIT_EXCEEDED", details={"limit": "max_run_bytes"})
+
+    def _feed(self, events: list[Raw], kept: list[Raw]) -> None:
+        assert self._stream is not None
+        while events:
+            count, refusal = self._stream.feed_all(events)
+            kept += events[:count]
+            if refusal is None:
+                return
+            self.refusals.append(refusal)
+            if self.options.verify:
+                raise refusal
+            events = events[count + 1 :]
+
+    def _note(self, steps: list[StepNote], memo: JsonObject, usage: list[JsonObject]) -> None:
+        for note in steps:
+            self._steps[note.path] = note
+        self._memo |= memo
+        self._usage = usage or self._usage
+
+    def _conclude(self, ending: Ending, events: list[Raw], now: float) -> Record:
+        """End the run or, if it may go on in another attempt, take it from its host."""
+        try:
+            error = self._check_ending(ending.event)
+        except ProtocolError as refusal:
+            self.refusals.append(refusal)
+            return self._end(refusal.to_event(), events)
+        if error is None or not (ending.may_retry and self.options.resumable):
+            return self._end(ending.event, events)
+        failures = self.progress.failures + (not ending.handed_on)
+        wait = 0.0 if error.code == "HOST_LOST" else max(_RETRY.delay(failures), error.retry_after_seconds or 0)
+        if failures >= self.options.attempts or now + wait >= self.deadline:
+            return self._end(ending.event, events)
+        notice = {"attempt": self.progress.attempt + 1, "code": error.code, "waitSeconds": round(wait, 1)}
+        events += self._add([Custom(name=RETRY_EVENT, value=notice)])
+        self.status = after(self.status, Trigger.RELEASE)
+        self.progress = replace(self.progress, claim="", failures=failures, due_at=now + wait)
+        return self._record(events, progress=self.progress)
+
+    def _check_ending(self, event: JsonObject) -> RunbusError | None:
+        if event.get("type") not in ("RUN_FINISHED", "RUN_ERROR"):
+            raise ProtocolError("A run must end with RUN_FINISHED or RUN_ERROR.")
+        if len(event) == 1 and event["type"] == "RUN_FINISHED":
+            return None
+        decode_event(encode(event | {"threadId": "", "runId": ""}))
+        try:
+            asked = interrupts_of(event)
+            for interrupt in asked:
+                interrupts.check_question(interrupt)
+            if len({interrupt["id"] for interrupt in asked}) < len(asked):
+                raise ValueError("two interrupts have the same id")
+            error = error_of(event)
+            if error and error.retry_after_seconds is not None:
+                error.retry_after_seconds = float(error.retry_after_seconds)
+        except (ValueError, TypeError, AttributeError) as problem:
+            raise ProtocolError(f"The run's ending is not valid: {problem}.") from None
+        return error
+
+    def _completed(self, event: JsonObject) -> JsonObject:
+        sent = self.request.input
+        ids = {"threadId": sent["threadId"], "runId": sent["runId"]} if event["type"] == "RUN_FINISHED" else {}
+        if not ids and (trace_id := trace_id_in(self.traceparent)):
+            metadata = event.get("metadata") or {}
+            event = event | {"metadata": metadata | {"runbus": metadata.get("runbus", {}) | {"traceId": trace_id}}}
+        return event | ids | ({"usage": self._usage} if self._usage and "usage" not in event else {})
+
+    def _end(self, event: JsonObject, events: list[Raw]) -> Record:
+        if self._stream is None:
+            events = self._open(self.history.version)
+        assert self._stream is not None
+        trigger = trigger_of(event)
+        if trigger is Trigger.ABORT and (error := error_of(event)):
+            event = ending_for(error, self.request.input)
+        # An agent that says it is done with something half written is wrong, and `verify` tells it so.
+        if trigger in (Trigger.ABORT, Trigger.FAIL) or not self.options.verify:
+            events += self._add(self._stream.closers())
+        try:
+            events += self._add([ending := self._completed(event)])
+        except ProtocolError as refusal:
+            self.refusals.append(refusal)
+            self._usage = self._usage if refusal.code == "PROTOCOL_VIOLATION" else []
+            return self._end(refusal.to_event(), events)
+        self.status, self.ending = after(self.status, trigger), ending
+        return self._record(events)
+
+    def _record(self, events: list[Raw], progress: Progress | None = None) -> Record:
+        streaming = self.request.caller.streaming
+        record = Record(self.offset, self.status, events, FORMAT, self.records, streaming, self.taken, progress)
+        self.records, self.offset = self.records + 1, record.end
+        return record
+
+
+def _events_of(batch: Batch) -> list[Raw]:
+    """Our host sends one line of JSON with no start or ending in it. Anything else that claims to be one is checked."""
+    data = bytes(batch.events)
+    if b"\n" in data or b"\r" in data:
+        data = msgspec.json.format(data, indent=-1)
+    try:
+        events = _split_events(data)
+    except (msgspec.DecodeError, RecursionError) as problem:
+        raise ProtocolError(f"A batch's events are not a JSON array: {problem}.") from None
+    if b'"RUN_' in data and any(map(_is_run_event, events)):
+        raise ProtocolError("Only runbus starts and ends a run.")
+    return events
+
+
+class _Typed(msgspec.Struct):
+    type: Any = None
+
+
+def _is_run_event(event: Raw) -> bool:
+    try:
+        return msgspec.json.decode(event, type=_Typed).type in ("RUN_STARTED", "RUN_FINISHED", "RUN_ERROR")
+    except msgspec.DecodeError:
+        return False

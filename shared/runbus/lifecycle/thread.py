@@ -1,0 +1,145 @@
+"""A thread runs one request at a time. Its queue is its lock: the run at the head is the active one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from runbus.errors import RequestError
+from runbus.lifecycle.history import History, PastRun
+from runbus.lifecycle.interrupts import fresh_answers
+from runbus.lifecycle.keys import token
+from runbus.lifecycle.options import AgentOptions, Limits
+from runbus.lifecycle.request import RunRequest
+
+_TITLE_LENGTH = 80
+
+
+class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An accepted run that is not settled yet."""
+
+    run_id: str
+    digest: str
+    request_seq: int
+    ticket: str
+    """The subject on which its stored request is acked, parked or woken."""
+    accepted_at: float
+    history_version: int = 0
+    supersedes: bool = False
+    needs_reader: bool = False
+    """Whether it ends when its readers have gone."""
+    traceparent: str = ""
+    stop: str | None = None
+    """The code that it must end with, once that is decided."""
+
+
+class Head(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The part of a thread that stays small."""
+
+    owner: str
+    thread_id: str
+    agent: str
+    created_at: float
+    updated_at: float
+    title: str = ""
+    queue: list[Turn] = []
+    led_since: float = 0
+    """When the first of `queue` got there."""
+    made_up: bool = False
+    expires_at: float | None = None
+    closed_until: float = 0
+    """Set while the thread is being deleted. It lapses, so a deletion that was cut off locks nothing for good."""
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    head: Head
+    history: History
+
+    def turn(self, run_token: str) -> Turn | None:
+        return next((turn for turn in self.head.queue if token(turn.run_id) == run_token), None)
+
+    def is_led_by(self, turn: Turn) -> bool:
+        return self.head.queue[0].run_id == turn.run_id
+
+    def changed(self, history: History | None = None, **head: object) -> "Thread":
+        return Thread(replace(self.head, **head), history or self.history)
+
+
+class Arrival(NamedTuple):
+    """How a request reached the verifier."""
+
+    seq: int
+    ticket: str
+    traceparent: str = ""
+
+
+def admit(
+    thread: Thread | None, request: RunRequest, arrival: Arrival, options: AgentOptions, limits: Limits, now: float
+) -> Thread:
+    """The thread with this request in its queue; the same thread if it has had the request before; or a refusal."""
+    identity, overrides, seq = request.identity, request.overrides, arrival.seq
+    if thread is None:
+        head = Head(identity.owner, identity.thread_id, request.agent, now, now, _title(request))
+        thread = Thread(replace(head, made_up=request.thread_made_up), History())
+    queue = thread.head.queue
+    if earlier := thread.turn(token(identity.run_id)) or thread.history.runs.get(identity.run_id):
+        if earlier.digest != request.digest:
+            raise RequestError(code="RUN_CONFLICT")
+        return thread
+
+    on_busy = overrides.on_busy or options.on_busy
+    if thread.head.closed_until > now:
+        raise RequestError("This thread is being deleted.", code="THREAD_BUSY", retry_after_seconds=1)
+    if on_busy == "reject" and any(not turn.stop for turn in queue):
+        raise RequestError(code="THREAD_BUSY", details={"activeRunId": queue[0].run_id})
+    if len(queue) >= limits.max_thread_queue:
+        message = f"This thread already has {len(queue)} runs waiting."
+        raise RequestError(message, code="THREAD_BUSY", details={"limit": "max_thread_queue"})
+    if resume := request.input.get("resume"):
+        fresh_answers(thread.history.questions, resume, now)
+
+    # Verifiers may admit two requests in either order. Their place in the request stream says which is the later.
+    overtaken = any(turn.supersedes and turn.request_seq > seq for turn in queue)
+    if on_busy == "supersede":
+        queue = [_stopped(turn, "SUPERSEDED") if turn.request_seq < seq else turn for turn in queue]
+    turn = Turn(
+        identity.run_id,
+        request.digest,
+        seq,
+        arrival.ticket,
+        accepted_at=now,
+        history_version=thread.history.version,
+        supersedes=on_busy == "supersede",
+        needs_reader=(overrides.on_disconnect or options.on_disconnect) == "cancel",
+        traceparent=arrival.traceparent,
+        stop="SUPERSEDED" if overtaken else None,
+    )
+    led_since = thread.head.led_since if queue else now
+    return thread.changed(queue=[*queue, turn], led_since=led_since, updated_at=now, agent=request.agent)
+
+
+def release(thread: Thread, turn: Turn, past: PastRun, history: History, keep: float | None, now: float) -> Thread:
+    """Take an ended run out of the queue and into the history."""
+    return thread.changed(
+        replace(history, runs=history.runs | {turn.run_id: past}),
+        queue=[other for other in thread.head.queue if other.run_id != turn.run_id],
+        led_since=now if thread.is_led_by(turn) else thread.head.led_since,
+        updated_at=now,
+        expires_at=None if keep is None else now + keep,
+    )
+
+
+def close(thread: Thread, until: float) -> Thread:
+    """Refuse new runs, and mark those in the queue to be cancelled."""
+    return thread.changed(queue=[_stopped(turn, "CANCELLED") for turn in thread.head.queue], closed_until=until)
+
+
+def _stopped(turn: Turn, code: str) -> Turn:
+    return turn if turn.stop else replace(turn, stop=code)
+
+
+def _title(request: RunRequest) -> str:
+    said = (message.get("content") for message in request.input["messages"] if message.get("role") == "user")
+    return next((content[:_TITLE_LENGTH] for content in said if isinstance(content, str)), "")
