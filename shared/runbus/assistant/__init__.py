@@ -1,0 +1,5 @@
+"""The built-in agent."""
+
+from runbus.assistant.assistant import Assistant
+
+__all__ = ["Assistant"]
