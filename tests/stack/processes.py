@@ -218,9 +218,14 @@ class Stack:
 
     def journal(self, run_id):
         """What the test agents noted about one run, as (word, pid) pairs."""
+        return [(row["word"], row["pid"]) for row in self.notes() if row["run"] == run_id]
+
+    def times(self, run_id, word):
+        return [row["at"] for row in self.notes() if (row["run"], row["word"]) == (run_id, word)]
+
+    def notes(self):
         path = self.settings["JOURNAL"]
-        rows = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-        return [(row["word"], row["pid"]) for row in rows if row["run"] == run_id]
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def host_of(self, run_id):
         pid = self.journal(run_id)[-1][1]

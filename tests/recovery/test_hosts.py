@@ -1,0 +1,141 @@
+import signal
+from itertools import pairwise
+
+from tests.oracle import judge
+from tests.stack import Caller, eventually, request_body, text_of, types_of
+
+
+def words(stack, body):
+    return [word for word, _ in stack.journal(body["runId"])]
+
+
+async def in_mid_sentence(stream):
+    while "It will " not in text_of(stream.events):
+        assert await stream.next()
+
+
+async def test_after_a_kill_a_resumable_run_goes_on_and_the_client_ends_as_if_undisturbed(start, gate, tmp_path):
+    stack = start(hosts=2)
+    async with Caller(stack.url) as http:
+        undisturbed = await http.run("order")
+        async with http.open("order", body := request_body(props={"gate": str(gate)})) as stream:
+            await in_mid_sentence(stream)
+            before = list(stream.events)
+            stack.host_of(body["runId"]).kill()
+            gate.touch()
+            events = await stream.rest()
+        thread = await http.thread(body)
+    assert words(stack, body) == ["start", "look-up", "explain", "start", "explain", "charge"]
+    assert (types_of(events).count("RUN_STARTED"), events[-1]["result"]) == (1, {"total": 42})
+    assert text_of(events).count("Found it.") == 1
+    plain, recovered = judge([{"name": "run", "events": each, "input": body} for each in (undisturbed, events)])
+    assert recovered["valid"] and recovered["state"] == plain["state"] == thread["state"]
+    assert [each | {"id": ""} for each in recovered["messages"]] == [each | {"id": ""} for each in plain["messages"]]
+    assert recovered["messages"] == thread["messages"]
+    assert next(each["messageId"] for each in before if each.get("delta") == "Found it.") == thread["messages"][2]["id"]
+    assert stack.metric("runbus_recoveries_total", reason="host_lost") == 1
+
+
+async def test_with_no_host_left_each_kind_of_run_still_ends_and_nothing_is_repeated(start, gate):
+    stack = start()
+    props = {"gate": str(gate)}
+    plain, spent, cancelled = (request_body(props=props) for _ in range(3))
+    unsafe = request_body(props=props | {"idempotent": False})
+    async with Caller(stack.url) as http:
+        for agent, body in (("hold", plain), ("once", spent), ("order", cancelled), ("order", unsafe)):
+            await http.start(agent, body)
+            await eventually(lambda: words(stack, body)[-1:] == (["start"] if agent == "hold" else ["explain"]))  # noqa: B023
+        stack.all("host")[0].kill()
+        await http.start("inspect", waiting := request_body())
+        await http.cancel(cancelled)
+        assert [(await http.events(each))[-1]["code"] for each in (cancelled, plain, spent)] == [
+            "CANCELLED",
+            "HOST_LOST",
+            "HOST_LOST",
+        ]
+        assert (await http.status(waiting))["status"] == "queued"
+
+        stack.add("host")
+        assert (await http.events(unsafe))[-1]["code"] == "OUTCOME_UNKNOWN"
+        assert (await http.events(waiting))[-1]["type"] == "RUN_FINISHED"
+        assert (await http.run("echo", request_body(thread=plain["threadId"])))[-1]["type"] == "RUN_FINISHED"
+    assert (words(stack, plain), words(stack, unsafe).count("explain")) == (["start"], 1)
+
+
+async def test_a_host_paused_past_its_lease_is_fenced_when_it_wakes(start, gate):
+    stack = start(hosts=2)
+    async with Caller(stack.url) as http, http.open("order", body := request_body(props={"gate": str(gate)})) as stream:
+        await in_mid_sentence(stream)
+        paused = stack.host_of(body["runId"])
+        paused.signal(signal.SIGSTOP)
+        gate.touch()
+        events = await stream.rest()
+        paused.signal(signal.SIGCONT)
+        await eventually(lambda: paused.metric("runbus_host_runs") == 0)
+        assert await http.events(body) == events
+    assert [pid for word, pid in stack.journal(body["runId"]) if word == "charge"] != [paused.pid]
+    assert words(stack, body).count("charge") == 1
+
+
+async def test_blocking_the_event_loop_for_longer_than_the_lease_is_reported_but_is_no_death(start):
+    stack = start(hosts=2)
+    async with Caller(stack.url) as http:
+        events = await http.run("block", body := request_body(props={"seconds": 4.5}))
+    assert (text_of(events), words(stack, body)) == ("beforeafter", ["start"])
+    host = stack.host_of(body["runId"])
+    assert host.metric("runbus_loop_stalls_total", agent="block") == 1
+    assert any("time.sleep" in each["stack"] for each in host.logged("loop.blocked") if each["agent"] == "block")
+
+
+async def test_a_retryable_error_is_tried_again_after_its_hint_until_the_attempts_are_spent(start):
+    stack = start()
+    async with Caller(stack.url) as http:
+        await http.start("order", hopeless := request_body(props={"busy": 9}))
+        events = await http.run("order", body := request_body(props={"busy": 1, "retryAfter": 1.5}))
+        assert (await http.events(hopeless))[-1]["code"] == "RATE_LIMIT"
+    [notice] = [each["value"] for each in events if each["type"] == "CUSTOM"]
+    assert notice == {"attempt": 2, "code": "RATE_LIMIT", "waitSeconds": 1.5}
+    first, second = stack.times(body["runId"], "start")
+    assert second - first >= 1.5
+    assert words(stack, body) == ["start", "look-up", "explain", "start", "charge"]
+    assert words(stack, hopeless).count("start") == 3
+    assert stack.metric("runbus_errors_total", code="RATE_LIMIT") == 1
+
+
+async def test_sigterm_lets_runs_finish_and_hands_on_between_steps_at_no_cost_in_attempts(start, gate):
+    stack = start()
+    [old] = stack.all("host")
+    plain, resumable = (request_body(props={"gate": str(gate)}) for _ in range(2))
+    async with Caller(stack.url) as http:
+        await http.start("hold", plain)
+        await http.start("once", resumable)
+        await eventually(lambda: "explain" in words(stack, resumable))
+        old.signal(signal.SIGTERM)
+        await eventually(lambda: not old.is_ready())
+        assert (await http.start("inspect", later := request_body()))["status"] == "queued"
+        new = stack.add("host")
+        gate.touch()
+        assert [(await http.events(each))[-1]["type"] for each in (plain, resumable, later)] == ["RUN_FINISHED"] * 3
+    assert old.process.wait(30) == 0
+    assert stack.journal(resumable["runId"])[2:] == [("explain", old.pid), ("start", new.pid), ("charge", new.pid)]
+
+
+async def test_a_run_that_outlasts_the_drain_is_lost_and_never_called_cancelled(start):
+    stack = start(drain=0.2)
+    async with Caller(stack.url) as http, http.open("hold", request_body()) as stream:
+        await stream.until("TOOL_CALL_ARGS")
+        assert stack.all("host")[0].stop() == 0
+        assert (await stream.rest())[-1]["code"] == "HOST_LOST"
+
+
+async def test_a_full_host_takes_waiting_runs_only_as_room_comes(start, gate):
+    stack = start(max_runs=1)
+    bodies = [request_body(props={"gate": str(gate)}) for _ in range(5)]
+    async with Caller(stack.url) as http:
+        statuses = [(await http.start("hold", body))["status"] for body in bodies]
+        gate.touch()
+        for body in bodies:
+            await http.events(body)
+    assert statuses[1:] == ["queued"] * 4
+    spans = sorted((*stack.times(body["runId"], "start"), *stack.times(body["runId"], "done")) for body in bodies)
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
