@@ -1,0 +1,194 @@
+"""One client for both transports. Repeats, resumption and typed errors are all here."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing
+from typing import Self, TypeVar, Unpack
+
+from runbus.broker.connection import Unavailable
+from runbus.broker.jetstream import StoreFull
+from runbus.broker.settings import NatsSettings
+from runbus.broker.views import Accepted, AgentView, RunView, ThreadPage, ThreadView
+from runbus.client.outcome import Event, Outcome, Speech
+from runbus.client.request import Input, Options, Request, prepare
+from runbus.client.transport import Transport
+from runbus.errors import RequestError, ServiceError
+from runbus.lifecycle.endings import error_of, interrupts_of
+from runbus.lifecycle.keys import DEFAULT_OWNER
+from runbus.lifecycle.options import Limits
+from runbus.lifecycle.request import Identity
+from runbus.lifecycle.status import ENDED, Status
+from runbus.runtime.backoff import Backoff
+
+T = TypeVar("T")
+
+_BACKOFF = Backoff(first=0.05, cap=2.0)
+_BROKER_PATIENCE = 5.0
+
+
+class _Patience:
+    """Paces the tries during one outage, and gives up when it has lasted too long."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._since, self.failures = seconds, 0.0, 0
+
+    async def bear(self, error: ServiceError) -> None:
+        if not self.failures:
+            self._since = time.monotonic()
+        self.failures += 1
+        if isinstance(error, StoreFull) or time.monotonic() - self._since >= self._seconds:
+            raise error
+        await asyncio.sleep(_BACKOFF.delay(self.failures))
+
+
+class Client:
+    """Use it as `async with Client(url) as client`, which fails promptly if the server is absent or refuses it."""
+
+    def __init__(
+        self,
+        url: str | NatsSettings | None = None,
+        *,
+        token: str | None = None,
+        owner: str | None = None,
+        patience: float = 60.0,
+    ) -> None:
+        """`url` is `nats://…` or `http(s)://…`; RUNBUS_NATS_URL by default. `patience` is seconds of outage to bear."""
+        self._url, self._token, self._owner, self._patience = url, token, owner, patience
+        self._limits, self._stack = Limits.load(), AsyncExitStack()
+        self._opened: Transport | None = None
+
+    async def __aenter__(self) -> Self:
+        url, enter = self._url, self._stack.enter_async_context
+        # Each transport loads a library that the other has no use for.
+        if isinstance(url, str) and url.lower().startswith(("http://", "https://")):
+            from runbus.client.over_http import HttpTransport
+
+            self._opened = await enter(HttpTransport.open(url, self._token, self._owner))
+        else:
+            from runbus.client.over_nats import NatsTransport, open_broker
+
+            if not isinstance(url, NatsSettings):
+                url = NatsSettings.load({"nats_url": url, "nats_token": self._token})
+            broker = await enter(open_broker(url, min(self._patience, _BROKER_PATIENCE)))
+            self._opened = NatsTransport(broker, self._owner)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._opened = None
+        await self._stack.aclose()
+
+    @property
+    def owner(self) -> str:
+        """Whose threads this client sees."""
+        return self._transport.owner or DEFAULT_OWNER
+
+    def prepare(self, agent: str, input: Input = None, **options: Unpack[Options]) -> Request:
+        """Settle a request's ids without sending it. However often it is then sent, it runs once."""
+        return prepare(agent, input, options, self._transport.owner, self._limits)
+
+    async def start(self, agent: str | Request, input: Input = None, **options: Unpack[Options]) -> Accepted:
+        """Start a run in the background. It goes on whatever becomes of this client."""
+        request = self._request(agent, input, options)
+        return await self._insist(lambda: self._transport.start(request))
+
+    def stream(
+        self, agent: str | Request, input: Input = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Event, None]:
+        """Start a run and give its events. If it fails or is cancelled, the error is raised after its ending."""
+        request = self._request(agent, input, options)
+        return self._follow(request.identity, -1, request)
+
+    async def run(self, agent: str | Request, input: Input = None, **options: Unpack[Options]) -> Outcome:
+        """Start a run and wait for its outcome."""
+        request = self._request(agent, input, options)
+        return await self._outcome(request.identity, request)
+
+    def watch(self, thread_id: str, run_id: str, *, after: int = -1) -> AsyncGenerator[Event, None]:
+        """Like `stream`, for a run that has been started: its events after the offset `after`."""
+        if after < -1:
+            raise RequestError("`after` must be an event's offset, or -1 for the start.")
+        return self._follow(self._identity(thread_id, run_id), after, None)
+
+    async def wait(self, thread_id: str, run_id: str) -> Outcome:
+        """Like `run`, for a run that has been started."""
+        return await self._outcome(self._identity(thread_id, run_id), None)
+
+    async def status(self, thread_id: str, run_id: str) -> RunView:
+        return await self._insist(lambda: self._transport.status(self._identity(thread_id, run_id)))
+
+    async def cancel(self, thread_id: str, run_id: str) -> None:
+        """Returns once the cancel is stored. It does nothing to a run that has ended."""
+        await self._insist(lambda: self._transport.cancel(self._identity(thread_id, run_id)))
+
+    async def thread(self, thread_id: str) -> ThreadView:
+        return await self._insist(lambda: self._transport.thread(self.owner, thread_id))
+
+    async def threads(self, *, limit: int = 50, cursor: str | None = None) -> ThreadPage:
+        """Most recently changed first. `cursor` is the `next_cursor` of the page before."""
+        return await self._insist(lambda: self._transport.threads(self.owner, limit, cursor))
+
+    async def delete(self, thread_id: str) -> None:
+        """Cancel a thread's runs, and remove it with their events."""
+        await self._insist(lambda: self._transport.delete(self.owner, thread_id))
+
+    async def agents(self) -> list[AgentView]:
+        return await self._insist(self._transport.agents)
+
+    @property
+    def _transport(self) -> Transport:
+        if self._opened is None:
+            raise RuntimeError("The client is not open. Use it inside `async with Client(...) as client:`.")
+        return self._opened
+
+    def _identity(self, thread_id: str, run_id: str) -> Identity:
+        return Identity(self.owner, thread_id, run_id)
+
+    def _request(self, agent: str | Request, input: Input, options: Options) -> Request:
+        if isinstance(agent, str):
+            return self.prepare(agent, input, **options)
+        if input is not None or options:
+            raise TypeError("A prepared request takes no further input or options.")
+        return agent
+
+    async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        patience = _Patience(self._patience)
+        while True:
+            try:
+                return await attempt()
+            except Unavailable as error:
+                await patience.bear(error)
+
+    async def _follow(self, run: Identity, after: int, request: Request | None) -> AsyncGenerator[Event, None]:
+        patience, ending = _Patience(self._patience), None
+        while ending is None:
+            try:
+                async with aclosing(self._transport.events(run, after, request)) as events:
+                    async for event in events:
+                        patience.failures = 0
+                        if event is not None:
+                            after, request, ending = event.offset, None, event if event.is_ending else None
+                            yield event
+                if ending is None:
+                    view = await self._transport.status(run)
+                    if view.status in ENDED and view.event_count == after + 1:
+                        return  # the caller had the ending already
+                    raise Unavailable("The stream was cut off.")
+            except ServiceError as error:
+                # UNAVAILABLE from a server, in answer to a request, is its refusal; in answer to a read it is a pause.
+                if ending is None:
+                    if not (isinstance(error, Unavailable) or (error.code == "UNAVAILABLE" and request is None)):
+                        raise
+                    await patience.bear(error)
+        if failure := error_of(ending):
+            failure.add_note(f"Thread {run.thread_id!r}, run {run.run_id!r}.")
+            raise failure
+
+    async def _outcome(self, run: Identity, request: Request | None) -> Outcome:
+        speech = Speech()
+        async with aclosing(self._follow(run, -1, request)) as events:
+            async for event in events:
+                speech.hear(event)
+        questions, usage = interrupts_of(event), event.get("usage") or []
+        status = Status.INTERRUPTED if questions else Status.FINISHED
+        return Outcome(run.thread_id, run.run_id, status, speech.text, event.get("result"), questions, usage)

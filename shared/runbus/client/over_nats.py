@@ -1,0 +1,106 @@
+"""The client as a backend on the broker itself."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import msgspec
+
+from runbus.broker import views
+from runbus.broker.broker import Broker
+from runbus.broker.control import Control
+from runbus.broker.jetstream import NO_STREAM, Refusal
+from runbus.broker.registry import agent_not_found
+from runbus.broker.requests import Submission
+from runbus.broker.settings import NatsSettings
+from runbus.client.outcome import Event
+from runbus.client.request import Request
+from runbus.errors import ConfigError, RequestError, ServiceError
+from runbus.lifecycle.request import Caller, Identity
+from runbus.lifecycle.status import Status
+
+_SECONDS_FOR_EACH_NODE = 1.0
+_QUIET_SECONDS = 5.0
+
+
+@asynccontextmanager
+async def connected(settings: NatsSettings, patience: float) -> AsyncIterator[Broker]:
+    """Unlike a service, a client does not wait for a broker that is absent when it starts."""
+    broker = Broker(settings, "client", patience, quiet=True)
+    connection, clock = broker.connection, asyncio.get_running_loop().time
+    untried, give_up = connection.failure, clock() + _SECONDS_FOR_EACH_NODE * len(settings.nats_url)
+    async with connection.kept_open():
+        while not connection.connected.is_set():
+            if isinstance(connection.failure, ConfigError) or (connection.failure is not untried and clock() > give_up):
+                raise connection.failure
+            with suppress(TimeoutError):
+                await asyncio.wait_for(connection.connected.wait(), 0.05)
+        yield broker
+
+
+@asynccontextmanager
+async def open_broker(settings: NatsSettings, patience: float) -> AsyncIterator[Broker]:
+    """A connection to a broker that runbus is set up on, with its agents loaded."""
+    async with connected(settings, patience) as broker:
+        try:
+            await broker.registry.refresh()
+        except Refusal as refusal:
+            if refusal.number != NO_STREAM:
+                raise
+            message = f"No runbus service has started in the namespace {settings.namespace!r} of this broker."
+            raise ServiceError(message, code="UNAVAILABLE") from None
+        yield broker
+
+
+class NatsTransport:
+    def __init__(self, broker: Broker, owner: str | None) -> None:
+        self.owner, self._broker = owner, broker
+
+    async def start(self, request: Request) -> views.Accepted:
+        status, admission = await self._submit(request)
+        admission.cancel()
+        return views.Accepted(request.identity.thread_id, request.identity.run_id, status)
+
+    async def events(self, run: Identity, after: int, request: Request | None) -> AsyncGenerator[Event | None, None]:
+        with ExitStack() as stack:
+            reader, admission = stack.enter_context(self._broker.readers.open(run.key, after)), None
+            if request:
+                _, admission = await self._submit(request)
+                stack.callback(admission.cancel)
+                admission.add_done_callback(lambda _: reader.wake())
+            while not reader.ended:
+                if admission and admission.done():
+                    admission.result()  # raises a refusal that came late
+                if page := await reader.read(_QUIET_SECONDS):
+                    for offset, event in enumerate(page.events, page.offset):
+                        yield Event(msgspec.json.decode(event), offset)
+                elif self._broker.connection.connected.is_set():
+                    yield None
+
+    async def status(self, run: Identity) -> views.RunView:
+        return await self._broker.lookups.run(run)
+
+    async def cancel(self, run: Identity) -> None:
+        await self._broker.controls.send(run.key, Control("cancel"))
+
+    async def thread(self, owner: str, thread_id: str) -> views.ThreadView:
+        return await self._broker.asks.ask(views.READ_THREAD, views.AboutThread(owner, thread_id))
+
+    async def threads(self, owner: str, limit: int, cursor: str | None) -> views.ThreadPage:
+        return await self._broker.lookups.threads(owner, limit, cursor)
+
+    async def delete(self, owner: str, thread_id: str) -> None:
+        if not await self._broker.asks.ask(views.DELETE_THREAD, views.AboutThread(owner, thread_id)):
+            raise RequestError("There is no such thread.", code="NOT_FOUND")
+
+    async def agents(self) -> list[views.AgentView]:
+        await self._broker.registry.refresh()
+        return [views.AgentView(name, each.description) for name, each in self._broker.registry.agents.items()]
+
+    async def _submit(self, request: Request) -> tuple[Status, asyncio.Future[Status]]:
+        if await self._broker.registry.find(request.agent) is None:
+            raise agent_not_found(request.agent)
+        run = request.identity
+        return await self._broker.requests.submit(
+            Submission(request.agent, request.body, Caller(owner=run.owner), "", run)
+        )
