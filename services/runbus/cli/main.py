@@ -1,16 +1,83 @@
+"""Finds a command and runs it. Only the command that is asked for is imported, and the overview imports nothing."""
+
+import os
 import sys
+from importlib import import_module
 
-from cyclopts import App
-
-from runbus.errors import RunbusError
-
-app = App(name="runbus", help="Host AI-agent runs on NATS.")
-for name in ("host", "verifier", "delivery"):
-    app.command(f"runbus.cli.{name}:{name}", name=name)
+# Each command is the function, or the cyclopts App, of its own name in the module of this package that is given.
+COMMANDS = {
+    "Try it": {
+        "demo": ("demo", "Take a short live tour on a private broker."),
+        "dev": ("dev", "Run a broker and all services on this machine, and reload on edit."),
+    },
+    "Runs": {
+        "run": ("run", "Start a run and show it, or start one for each line of a file."),
+        "watch": ("runs", "Show a run's events, from the start or from an offset."),
+        "status": ("runs", "Show how a run stands."),
+        "cancel": ("runs", "Cancel a run, or an agent's whole backlog."),
+        "history": ("runs", "Show a thread's conversation, or list the threads."),
+        "check": ("check", "Judge a recorded AG-UI stream."),
+    },
+    "Operating": {
+        "agents": ("agents", "List the agents, or remove one."),
+        "errors": ("failures", "List failed runs with their fixes, or explain error codes."),
+        "retry": ("failures", "Start failed runs again."),
+        "token": ("token", "Mint an end user's token, for trying things."),
+        "doctor": ("doctor", "Check settings, broker, stores, services and agents."),
+    },
+    "Services": {
+        "host": ("host", "Run an app's agents."),
+        "verifier": ("verifier", "Admit requests, check events and write the log."),
+        "delivery": ("delivery", "Serve HTTP and event streams."),
+    },
+}
+_MODULES = {name: module for group in COMMANDS.values() for name, (module, _) in group.items()}
 
 
 def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name == "help" and arguments:
+        name, arguments = arguments[0], ["--help"]
+    if name in ("--help", "-h", "help"):
+        print(overview())
+    elif name == "--version":
+        print(import_module("importlib.metadata").version("runbus"))
+    elif name in _MODULES:
+        sys.exit(_run(name, arguments))
+    else:
+        near = import_module("difflib").get_close_matches(name, _MODULES, 1)
+        hint = f"Did you mean `runbus {near[0]}`?" if near else "See `runbus --help`."
+        print(f"There is no command {name!r}. {hint}", file=sys.stderr)
+        sys.exit(2)
+
+
+def overview() -> str:
+    lines = ["Usage: runbus COMMAND [OPTIONS]", "", "Host AI-agent runs on NATS, as stored, resumable AG-UI streams."]
+    for title, group in COMMANDS.items():
+        lines += ["", f"{title}:", *(f"  {name:<10}{summary}" for name, (_, summary) in group.items())]
+    return "\n".join([*lines, "", "`runbus COMMAND --help` lists a command's options."])
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    from cyclopts import App, CycloptsError, Parameter
+
+    from runbus.cli import terminal
+    from runbus.errors import RunbusError
+
     try:
-        app()
+        app = App(name="runbus", version_flags=[], default_parameter=Parameter(negative=()))
+        app.command(getattr(import_module(f"runbus.cli.{_MODULES[name]}"), name), name=name)
+        status = app([name, *arguments], exit_on_error=False, print_error=False, result_action="return_value")
+        sys.stdout.flush()
+        return status or 0
+    except (CycloptsError, terminal.UsageError) as error:
+        terminal.note(f"{error}\nSee `runbus {name} --help`.", style=None)
+        return terminal.MISUSE
     except RunbusError as error:
-        sys.exit(f"{error.code}: {error.message}")
+        terminal.show_error(error, as_json="--json" in arguments)
+        return terminal.FAILED
+    except KeyboardInterrupt:
+        return terminal.STOPPED
+    except BrokenPipeError:  # as in `runbus watch … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return terminal.PIPE_CLOSED

@@ -1,0 +1,38 @@
+"""How the commands that talk to a running runbus find it."""
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+from runbus.broker.broker import Broker
+from runbus.broker.settings import NatsSettings
+from runbus.cli.terminal import UsageError
+from runbus.client import Client
+from runbus.client.over_nats import open_broker
+from runbus.runtime.settings import SecondsOrZero, invalid, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSettings(NatsSettings):
+    url: str = setting("", "Delivery's http(s):// address, for commands to use instead of the broker.")
+    token: str = setting("", "An end user's token or a backend's key, to go with `url`.", secret=True)
+    owner: str = setting("", "Whose threads and runs commands mean, unless the token decides it.")
+    patience: SecondsOrZero = setting(30.0, "Seconds for which a command rides out an outage.")
+
+    def validate(self) -> None:
+        super().validate()
+        if self.url and not self.url.lower().startswith(("http://", "https://")):
+            raise invalid("url", "must start with http:// or https://. A broker's address goes in nats_url.")
+
+
+def client_for(settings: ClientSettings) -> Client:
+    token, owner = settings.token or None, settings.owner or None
+    return Client(settings.url or settings, token=token, owner=owner, patience=settings.patience)
+
+
+def broker_for(settings: NatsSettings) -> AbstractAsyncContextManager[Broker]:
+    """For an operator's commands, which reach across owners and so need the broker itself."""
+    if not isinstance(settings, ClientSettings):
+        return open_broker(settings, patience=10)
+    if settings.url:
+        raise UsageError("This works on the broker itself: leave out --url (RUNBUS_URL), and give --nats-url.")
+    return open_broker(settings, settings.patience)
