@@ -146,7 +146,8 @@ class _Endpoint:
             account = account_of(caller, request.client.host if request.client else "")
         if operation.access == "backend" and caller.kind != "backend":
             raise AccessError("This needs a backend key.")
-        with desk.quotas.open_request(account) if account else nullcontext():
+        is_long = bool(operation.accepts) or isinstance(operation.returns, str)
+        with desk.quotas.open_request(account, is_long=is_long) if account else nullcontext():
             answer = await operation.handler(Call(desk, request, caller, account))
             if not callable(answer):
                 answer = (

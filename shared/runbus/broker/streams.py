@@ -1,8 +1,10 @@
 """Every stream that runbus keeps. Creating them is safe from many processes at once, and never drops data."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from runbus.broker.connection import Unavailable
 from runbus.broker.jetstream import NO_STREAM, JetStream, Refusal
 from runbus.broker.settings import StoreSettings
 from runbus.runtime.logs import log
@@ -84,20 +86,25 @@ async def ensure_streams(jetstream: JetStream, settings: StoreSettings, *, updat
             raise invalid(name, f"stream {store.stream(settings.namespace)}: {refusal.message}") from refusal
 
 
-async def _ensure(jetstream: JetStream, wanted: dict[str, Any], update: bool) -> None:
-    name = wanted["name"]
-    try:
-        info = await jetstream.call(f"STREAM.INFO.{name}")
-    except Refusal as missing:
-        if missing.number != NO_STREAM:
-            raise
+async def _find_or_create(jetstream: JetStream, wanted: dict[str, Any]) -> dict[str, Any]:
+    while True:
         try:
-            await jetstream.call(f"STREAM.CREATE.{name}", wanted)
+            return await jetstream.call(f"STREAM.INFO.{wanted['name']}")
+        except Refusal as refusal:
+            if refusal.number != NO_STREAM:
+                raise
+        try:
+            return await JetStream(jetstream.connection, patience=0).call(f"STREAM.CREATE.{wanted['name']}", wanted)
+        except Unavailable:  # also how it looks when this service's NATS user must leave the creating to a verifier
+            await asyncio.sleep(0.25)
         except Refusal as refusal:
             if refusal.number != _NAME_IN_USE:  # another service made it first, with settings of its own
                 raise
-            await _ensure(jetstream, wanted, update)
-        return
+
+
+async def _ensure(jetstream: JetStream, wanted: dict[str, Any], update: bool) -> None:
+    name = wanted["name"]
+    info = await _find_or_create(jetstream, wanted)
     present, state = info["config"], info["state"]
     changes = {key: wanted[key] for key in _CHANGEABLE if key in wanted and wanted[key] != present[key]}
     # The broker meets a lower cap by dropping messages, and fewer copies are never what a default should bring.

@@ -21,6 +21,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from runbus.runtime import logs, traces
+from runbus.runtime.heads import BoundedHeads
 from runbus.runtime.logs import log
 from runbus.runtime.settings import Port, Settings, invalid, setting
 
@@ -129,7 +130,7 @@ class _Server(uvicorn.Server):
 async def serve_http(app: ASGIApp, listener: socket.socket, *, drain: int = 1, **options: Any) -> AsyncIterator[None]:
     """Serve `app` during the block. Requests that are open at its end get `drain` seconds."""
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "lifespan": "off"}
-    config = uvicorn.Config(app, http="httptools", backlog=4096, timeout_graceful_shutdown=drain, **quiet | options)
+    config = uvicorn.Config(app, http=BoundedHeads, backlog=4096, timeout_graceful_shutdown=drain, **quiet | options)
     server = _Server(config)
     async with anyio.create_task_group() as group:
         group.start_soon(server.serve, [listener])

@@ -70,12 +70,14 @@ class Quotas:
         self._broker, self._settings, self._tasks = broker, settings, tasks
         self._stream = QUOTAS.stream(broker.namespace)
         self._accounts: OrderedDict[str, _Account] = OrderedDict()
-        self._open = Counter[str]()
+        self._open = Counter[tuple[str, bool]]()
 
     @contextmanager
-    def open_request(self, name: str) -> Iterator[None]:
+    def open_request(self, account: str, *, is_long: bool) -> Iterator[None]:
+        """Streams and uploads are counted apart from quick requests, so that a user at the limit can still cancel."""
+        name = account, is_long
         if self._open[name] >= self._settings.max_user_readers:
-            raise self._refusal("You have too many streams open.", "max_user_readers", 1)
+            raise self._refusal("You have too many requests open.", "max_user_readers", 1)
         self._open[name] += 1
         try:
             yield

@@ -26,7 +26,7 @@ class AccessSettings(SealSettings):
     trusted_proxies: tuple[str, ...] = setting((), "Addresses or networks whose X-Forwarded-For is believed.")
     user_runs_per_minute: Count = setting(300, "Runs that one end user, or all guests at one address, may start.")
     max_user_runs: Count = setting(100, "Active and queued runs of one end user, or of all guests at one address.")
-    max_user_readers: Count = setting(200, "Streams and other requests that one end user may have open on a replica.")
+    max_user_readers: Count = setting(200, "Streams that one end user may have open on a replica; also other requests.")
     body_timeout: Seconds = setting(60.0, "Seconds that a caller has to send a request's body.")
 
     @property
