@@ -19,10 +19,11 @@ class Bare:
         inbox = self.nats.new_inbox()
         replies = await self.nats.subscribe(inbox)
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        await self.jetstream.publish(f"runbus.run.{agent}", data, headers={"Runbus-Reply": inbox} | (headers or {}))
-        reply = json.loads((await replies.next_msg(30)).data)
-        await replies.unsubscribe()
-        return reply
+        try:
+            await self.jetstream.publish(f"runbus.run.{agent}", data, headers={"Runbus-Reply": inbox} | (headers or {}))
+            return json.loads((await replies.next_msg(20)).data)
+        finally:
+            await replies.unsubscribe()
 
     async def control(self, body, kind="cancel", owner="default"):
         subject = f"runbus.control.{owner}.{body['threadId']}.{body['runId']}"
@@ -76,9 +77,13 @@ class Bare:
         }
 
 
+async def _ignore(error):
+    """Tests take brokers away on purpose."""
+
+
 @asynccontextmanager
 async def bare(url):
-    connection = await nats.connect(url)
+    connection = await nats.connect(url, max_reconnect_attempts=-1, reconnect_time_wait=0.2, error_cb=_ignore)
     try:
         yield Bare(connection)
     finally:

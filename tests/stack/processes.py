@@ -94,12 +94,12 @@ class Process:
     def output(self):
         return self.log.read_text()
 
-    def wait_ready(self):
+    def wait_ready(self, seconds=60):
         def ready():
             assert self.alive, f"{self.command} exited:\n{self.output()}"
             return self.is_ready()
 
-        wait_until(ready, 60, f"{self.log.name} to be ready")
+        wait_until(ready, seconds, f"{self.log.name} to be ready")
         return self
 
 
@@ -174,7 +174,10 @@ class Stack:
         self.directory, self.app, self.services = directory, str(app), []
         routes = [free_port() for _ in range(nodes)] if nodes > 1 else []
         listed = ", ".join(f"nats://127.0.0.1:{port}" for port in routes)
-        clusters = [f"cluster {{ name: test, listen: 127.0.0.1:{port}, routes: [{listed}] }}\n" for port in routes]
+        clusters = [
+            f"cluster {{ name: test, listen: 127.0.0.1:{port}, no_advertise: true, routes: [{listed}] }}\n"
+            for port in routes
+        ]
         self.brokers = [Broker(directory, f"nats{n}", each + broker_config) for n, each in enumerate(clusters or [""])]
         self.broker = self.brokers[0]
         self.nats_url = self.broker.url

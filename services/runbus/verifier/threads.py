@@ -11,7 +11,7 @@ from runbus.broker.streams import STORES, THREADS
 from runbus.broker.threads import Version
 from runbus.broker.wire import Message
 from runbus.errors import AbortError, RequestError, RunbusError
-from runbus.lifecycle.history import History, starting_point, with_additions
+from runbus.lifecycle.history import History, after_stored, starting_state, with_additions
 from runbus.lifecycle.keys import ThreadKey, token
 from runbus.lifecycle.thread import Head, Thread, close
 from runbus.protocol import parse_input
@@ -43,11 +43,11 @@ class ThreadDesk:
             if await self._runs.settle_if_ended(key, head.queue[0].run_id) or letter is None:
                 continue
             try:
-                messages, state = starting_point(
-                    history, await self._broker.requests.open(letter, ADMITTED), history.version
-                )
+                request = await self._broker.requests.open(letter, ADMITTED)
             except RunbusError:
                 continue  # it was settled, and its payload dropped, just now
+            sent, state = request.input["messages"], starting_state(history, request)
+            messages = after_stored(history, sent, history.version) if request.appends else sent
             interrupts = []  # the active run answers or cancels them
             break
         run_ids = [turn.run_id for turn in head.queue]

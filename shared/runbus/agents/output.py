@@ -180,7 +180,8 @@ class Output:
             self.outlet.push(self._with_new_subagent_ids(event))
 
     def _empty_stream(self) -> Stream:
-        stream = Stream(self._assignment.input["messages"], self._assignment.input["state"])
+        seen, sent = self._assignment.input, self._assignment.sent
+        stream = Stream(seen["messages"] if sent is None else sent, seen["state"])
         stream.feed(_STARTED)
         return stream
 

@@ -33,13 +33,18 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
     runs: dict[str, PastRun] = {}
 
 
-def starting_point(history: History, request: RunRequest, version: int) -> tuple[list[JsonObject], Any]:
-    """The messages and state that an agent sees if it starts when the history is at `version`."""
-    sent, state = request.input["messages"], request.input.get("state")
-    if not request.appends:
-        return sent, {} if state is None else state
+def after_stored(history: History, messages: list[JsonObject], version: int) -> list[JsonObject]:
+    """`messages` behind the conversation as it was at `version`."""
     stored = [message for message, at in zip(history.messages, history.arrivals, strict=True) if at <= version]
-    return _each_once([*stored, *sent]), history.state if state in (None, {}) else state
+    return _each_once([*stored, *messages])
+
+
+def starting_state(history: History, request: RunRequest) -> Any:
+    """A request that appends, and brings no state of its own, goes on with the thread's."""
+    state = request.input.get("state")
+    if state is None or state == {}:
+        return history.state if request.appends else {}
+    return state
 
 
 def with_conversation(history: History, messages: list[JsonObject], unseen_after: int) -> History:

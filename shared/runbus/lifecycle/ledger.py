@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from runbus.errors import AgentError, ProtocolError, RunbusError, ServiceError
 from runbus.lifecycle import interrupts
 from runbus.lifecycle.endings import ending_for, error_of, interrupts_of, trigger_of
-from runbus.lifecycle.history import History, starting_point, with_additions, with_conversation
+from runbus.lifecycle.history import History, after_stored, starting_state, with_additions, with_conversation
 from runbus.lifecycle.options import AgentOptions, Limits
 from runbus.lifecycle.records import FORMAT, Assignment, Batch, Ending, Progress, Record, StepNote
 from runbus.lifecycle.request import RunRequest
@@ -74,18 +74,19 @@ class Ledger:
             except RunbusError as error:
                 return self.end(error)
             progress = replace(progress, started_at=now, history_version=self.history.version)
-            opening = self._open(progress.history_version)
+            opening = self._open()
         self.status, self.progress, self.taken = after(self.status, Trigger.CLAIM), progress, 0
         return self._record(opening, progress=progress)
 
     def assignment(self) -> Assignment:
-        messages, state = starting_point(self.history, self.request, self.progress.history_version)
+        messages = self._in_context(self.history, self.request.input["messages"])
         return Assignment(
-            self.request.input | {"messages": messages, "state": state},
+            self.request.input | {"messages": messages, "state": starting_state(self.history, self.request)},
             self.request.identity.owner,
             self.request.caller,
             self.progress.attempt,
             self.limits.max_event_bytes,
+            self.request.input["messages"] if self.request.appends else None,
             self._answers(self.progress.started_at),
             list(self._steps.values()),
             self.history.memo | self._memo,
@@ -119,10 +120,9 @@ class Ledger:
     def replay(self, record: Record) -> None:
         if record.offset != self.offset:
             self.truncated = True
-            self._open(self.history.version)
+            self._open()
         elif record.events and self._stream is None:
-            version = record.progress.history_version if record.progress else self.history.version
-            self._stream = Stream(*starting_point(self.history, self.request, version))
+            self._stream = Stream(self.request.input["messages"], starting_state(self.history, self.request))
         if self._stream:
             self._stream.feed_all(record.events)
         self.status, self.progress = record.status, record.progress or self.progress
@@ -141,7 +141,7 @@ class Ledger:
         known = self.progress.history_version if self.request.appends else accepted_version
         resume = self.request.input.get("resume") or []
         return replace(
-            with_conversation(history, self._stream.messages, known),
+            with_conversation(history, self._in_context(history, self._stream.messages), known),
             state=self._stream.state,
             questions=interrupts.after_run(history.questions, resume, interrupts_of(self.ending)),
             memo=history.memo | self._memo,
@@ -153,14 +153,16 @@ class Ledger:
         added = [message for message in (self._stream.messages if self._stream else ()) if message["id"] not in seen]
         return "\n\n".join(each["content"] for each in added if each["role"] == "assistant" and each.get("content"))
 
+    def _in_context(self, history: History, messages: list[JsonObject]) -> list[JsonObject]:
+        return after_stored(history, messages, self.progress.history_version) if self.request.appends else messages
+
     def _answers(self, now: float) -> list[interrupts.Answer]:
         resume = self.request.input.get("resume")
         return interrupts.fresh_answers(self.history.questions, resume, now) if resume else []
 
-    def _open(self, history_version: int) -> list[Raw]:
-        sent = self.request.input
-        messages, state = starting_point(self.history, self.request, history_version)
-        self._stream = Stream(messages, state)
+    def _open(self) -> list[Raw]:
+        sent, state = self.request.input, starting_state(self.history, self.request)
+        self._stream = Stream(sent["messages"], state)
         ids = {"thread_id": sent["threadId"], "run_id": sent["runId"], "parent_run_id": sent.get("parentRunId")}
         opening: list[Any] = [RunStarted(protocol_version="1.0", **{name: id for name, id in ids.items() if id})]
         if state != {} and state is not sent.get("state"):
@@ -247,7 +249,7 @@ class Ledger:
 
     def _end(self, event: JsonObject, events: list[Raw]) -> Record:
         if self._stream is None:
-            events = self._open(self.history.version)
+            events = self._open()
         assert self._stream is not None
         trigger = trigger_of(event)
         if trigger is Trigger.ABORT and (error := error_of(event)):

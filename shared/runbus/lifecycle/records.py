@@ -59,6 +59,8 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     caller: Caller
     attempt: int
     max_event_bytes: int
+    sent: list[JsonObject] | None = None
+    """The messages that readers start from, where `input` has the stored conversation as well."""
     answers: list[Answer] = []
     steps: list[StepNote] = []
     memo: JsonObject = {}
