@@ -13,6 +13,7 @@ from runbus.broker.link import Decline, Link, Offer, Parcel, Pulse, Room, Start,
 from runbus.errors import CATALOGUE, AbortError, RunbusError
 from runbus.host import metrics
 from runbus.host.courier import Attempt, Courier
+from runbus.host.settings import HostSettings
 from runbus.lifecycle.records import Assignment
 from runbus.runtime import traces
 
@@ -21,7 +22,8 @@ _UNWINDING_SECONDS = 5.0
 
 
 class Attempts:
-    def __init__(self, app: App, broker: Broker, surroundings: Surroundings, max_runs: int) -> None:
+    def __init__(self, app: App, broker: Broker, surroundings: Surroundings, settings: HostSettings) -> None:
+        max_runs = settings.max_runs
         self._app, self._broker, self._surroundings, self._max_runs = app, broker, surroundings, max_runs
         # With several agents, no one of them gets the last tenth, so a backlog on one leaves room for the others.
         self._share = max_runs - (max_runs // 10 if len(app.agents) > 1 else 0)
@@ -31,7 +33,7 @@ class Attempts:
         self._draining = False
         self._tasks: dict[asyncio.Task[None], Attempt] = {}
         self.link = Link(broker.connection, broker.subject("verify", ""), self.room)
-        self.courier = Courier(broker, self.link)
+        self.courier = Courier(broker, self.link, settings.max_linger)
         metrics.CAPACITY.set(max_runs)
         metrics.RUNNING.set_function(lambda: self._busy)
 

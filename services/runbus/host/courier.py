@@ -5,6 +5,7 @@ milliseconds and saves an append, a republish and a socket write for every token
 """
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -22,8 +23,9 @@ from runbus.runtime.tasks import Tasks
 TICK = 0.25
 _RESEND_AFTER = 0.75
 _CHECK_AFTER = 5.0  # a silent run asks whether it still holds, in case its Stop was lost
-_LINGER_PER_RUN, _LONGEST_LINGER = 0.00012, 0.06
+_LINGER_PER_RUN = 0.00025
 _FEW_RUNS = 4
+_SLOT_MILLISECONDS = 5
 _encode = msgspec.json.Encoder().encode
 
 
@@ -40,13 +42,13 @@ class Attempt:
     in_flight: Claim | Output | None = None
     is_last: bool = False
     sent_at: float = 0
-    due_at: float = 0
-    """When its next batch leaves; 0 while none is planned."""
+    waiting_since: float = 0
+    """When the oldest of its unsent output was made."""
 
 
 class Courier:
-    def __init__(self, broker: Broker, link: Link) -> None:
-        self._broker, self._link = broker, link
+    def __init__(self, broker: Broker, link: Link, max_linger: float) -> None:
+        self._broker, self._link, self._max_linger = broker, link, max_linger
         self._loop = asyncio.get_running_loop()
         self._uploads = Tasks()
         self._heard: dict[str, float] = {}
@@ -95,32 +97,28 @@ class Courier:
                 self._link.send(attempt.verifier, Output(attempt.key, attempt.claim, 0))
 
     def _plan(self, attempt: Attempt, urgent: bool) -> None:
-        if attempt.in_flight or (attempt.due_at and not urgent):
-            return
         now, runs = time.monotonic(), len(self.attempts)
-        if urgent or runs <= _FEW_RUNS:
-            attempt.due_at, slot, delay = now, 0, 0.0
-        else:
-            linger = min(runs * _LINGER_PER_RUN, _LONGEST_LINGER)
-            attempt.due_at = max(now + 0.001, attempt.sent_at + linger if attempt.number else 0)
-            # Runs that fall due together leave in one message.
-            step = max(linger / 10, 0.001)
-            slot = int((attempt.due_at // step + 1) * step * 1000)
-            delay = slot / 1000 - now
+        attempt.waiting_since = attempt.waiting_since or now
+        if attempt.in_flight:
+            return
+        slot = 0
+        if not urgent and runs > _FEW_RUNS:
+            linger = min(runs * _LINGER_PER_RUN, self._max_linger) if attempt.number else 0  # never on a first token
+            # In whole milliseconds, rounded so that runs that fall due together leave in one message.
+            step = _SLOT_MILLISECONDS if linger > 0.02 else 1
+            slot = math.ceil((attempt.waiting_since + linger) * 1000 / step) * step
         if slot not in self._slots:
             self._slots[slot] = []
-            self._loop.call_later(delay, self._dispatch, slot) if delay > 0 else self._loop.call_soon(
-                self._dispatch, slot
-            )
+            self._loop.call_later(max(slot / 1000 - now, 0), self._dispatch, slot)
         self._slots[slot].append(attempt)
 
     def _dispatch(self, slot: int) -> None:
         for attempt in self._slots.pop(slot):
-            attempt.due_at = 0
             if attempt.in_flight or not attempt.outlet.has_output:
                 continue
             batch = attempt.outlet.take()
             attempt.number += 1
+            attempt.waiting_since = 0
             attempt.is_last = batch.ending is not None
             content = _encode(batch)
             if len(content) <= self._link.max_content:

@@ -16,7 +16,7 @@ async def serve(service: Service, settings: HostSettings, app: App) -> None:
     models.check()
     async with app.running() as deps, broker_for(service, settings) as broker:
         surroundings = Surroundings(deps, broker.calls.record, settings.unseal, broker)
-        attempts = Attempts(app, broker, surroundings, settings.max_runs)
+        attempts = Attempts(app, broker, surroundings, settings)
         connection = broker.connection
         attempts.link.listen(broker.subject("host", connection.id), attempts.on_parcel)
         connection.subscribe(broker.subject("host", "all"), lambda _: attempts.send_pulse())

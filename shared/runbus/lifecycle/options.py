@@ -35,6 +35,10 @@ class AgentOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     allow_overrides: bool = True
     """Whether end users may set `onBusy`, `onDisconnect` and `history`."""
     description: str = ""
+    states: list[str] = []
+    """The lifecycle states that the agent declares. Only these can be set for an owner."""
+    flows: dict[str, list[str]] = {}
+    """The flows that the agent declares, each with its goals."""
 
     def patience(self, *, streaming: bool) -> float:
         """How long a run at the head of its thread waits for a host."""
