@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from agent import agent
+
 from runbus.agents import App, Run
 
 app = App()
@@ -22,7 +24,5 @@ async def bench(run: Run) -> None:
 @app.agent("models")
 async def with_ag_ui_models(run: Run):
     """The baselines' own agent, whose events are `ag_ui` models."""
-    from agent import agent
-
     async for event in agent(run.thread_id, run.run_id, run.input.forwarded_props):
         yield event

@@ -132,7 +132,7 @@ async def test_the_asyncapi_document_describes_what_is_really_published(stack):
 def test_schemathesis_finds_no_server_error_and_no_answer_off_the_openapi_document(stack, tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.agent" = "echo"\n')
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
-    options = f"--checks {checks} --seed 1 --max-examples 15 --phases fuzzing --request-timeout 60 --suppress-health-check all"
+    options = f"--checks {checks} --seed 1 -n 15 --phases fuzzing --request-timeout 60 --suppress-health-check all"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{stack.url}/api/v1/openapi.json", *options.split()]
     outcome = subprocess.run(
         [*command, "-H", f"Authorization: Bearer {API_KEY}"], cwd=tmp_path, capture_output=True, text=True

@@ -149,7 +149,8 @@ async def test_concurrency_holds_over_both_hosts_and_its_slots_come_back(stack, 
     for left in range(6, 0, -1):
         await eventually(lambda: len(active()) >= min(left, 2))  # noqa: B023
         await http.run("echo")  # time enough for one too many to start
-        assert len(running := active()) == min(left, 2)
+        running = active()
+        assert len(running) == min(left, 2)
         if left % 2:
             gates[running[0]].touch()
         else:

@@ -115,13 +115,13 @@ def _get(url):
 
 
 class Broker(Process):
-    def __init__(self, directory, name="nats", config=""):
+    def __init__(self, directory, name="nats", config="", jetstream_config=""):
         self.port, self.monitor_port, self.store = free_port(), free_port(), directory / name
         self.url = f"nats://127.0.0.1:{self.port}"
         path = directory / f"{name}.conf"
         path.write_text(
             f"server_name: {name}\nlisten: 127.0.0.1:{self.port}\nhttp: 127.0.0.1:{self.monitor_port}\n"
-            f'jetstream {{ store_dir: "{self.store}", max_file_store: 1TB }}\n{config}'
+            f'jetstream {{ store_dir: "{self.store}", max_file_store: 1TB\n{jetstream_config} }}\n{config}'
         )
         super().__init__([nats_server(), "-c", str(path)], directory / f"{name}.log")
 
@@ -170,7 +170,7 @@ class Stack:
         stack.add("delivery", keep_alive=0.1).wait_ready()
     """
 
-    def __init__(self, directory, app=AGENTS, nodes=1, broker_config="", **settings):
+    def __init__(self, directory, app=AGENTS, nodes=1, broker_config="", jetstream_config="", **settings):
         self.directory, self.app, self.services = directory, str(app), []
         routes = [free_port() for _ in range(nodes)] if nodes > 1 else []
         listed = ", ".join(f"nats://127.0.0.1:{port}" for port in routes)
@@ -178,7 +178,10 @@ class Stack:
             f"cluster {{ name: test, listen: 127.0.0.1:{port}, no_advertise: true, routes: [{listed}] }}\n"
             for port in routes
         ]
-        self.brokers = [Broker(directory, f"nats{n}", each + broker_config) for n, each in enumerate(clusters or [""])]
+        self.brokers = [
+            Broker(directory, f"nats{n}", each + broker_config, jetstream_config)
+            for n, each in enumerate(clusters or [""])
+        ]
         self.broker = self.brokers[0]
         self.nats_url = self.broker.url
         has_credentials = settings.keys() & {"api_keys", "jwt_secret", "jwks_url", "guests"}

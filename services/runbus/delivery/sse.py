@@ -102,7 +102,7 @@ class EventStream:
     def _close(self) -> None:
         reader, broker = self._reader, self._desk.broker
         broker.readers.close(reader)
-        is_streaming_run = reader.streaming or (self._admission is not None and reader.offset == 0)
+        is_streaming_run = self._admission is not None if reader.streaming is None else reader.streaming
         if self._gone and is_streaming_run and not reader.ended and not broker.readers.is_read(reader.key):
             metrics.DISCONNECTS.inc()
             self._desk.tasks.start(broker.controls.send(reader.key, Control("disconnect")))

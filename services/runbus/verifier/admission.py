@@ -45,6 +45,7 @@ class _Case:
     options: AgentOptions = field(init=False)
     version: Version = field(init=False)
     has_just_joined: bool = False
+    was_waiting: bool = False
     offer: OpenOffer | None = None
 
 
@@ -72,8 +73,8 @@ class Admission:
                 if case.offer:
                     case.offer.withdraw()
 
-    async def refuse(self, letter: Letter, error: RunbusError) -> None:
-        """The caller then acks or deletes the request."""
+    async def refuse(self, letter: Letter, error: RunbusError, ticket: str | None = None) -> None:
+        """The request is gone before its sender is told, or it could come back and be accepted after all."""
         broker, identity = self.broker, self.broker.requests.identify(letter)
         ids = identity.owner, identity.thread_id, identity.run_id
         result, is_first = Result(FORMAT, letter.agent, *ids, Status.FAILED, error.to_event(), refused=True), True
@@ -84,11 +85,15 @@ class Admission:
                 metrics.SERVICE, letter.agent if letter.agent in broker.registry.known else NO_AGENT, error.code
             )
             log.warning("request.refused", code=error.code, reason=error.message, agent=letter.agent, run=ids[2])
+        await (broker.tickets.ack_surely(ticket) if ticket else broker.requests.delete(letter.seq))
         broker.requests.reply(letter, {"error": error.to_dict()})
         await broker.requests.drop_payload(letter)
 
     async def _consider(self, case: _Case) -> None:
         letter = case.letter
+        # If we were paused with this in hand, another verifier has had it since, and may have refused it.
+        if time.time() - letter.stored_at > self.settings.lease and not await self.broker.requests.fetch(letter.seq):
+            return
         try:
             if (options := await self.broker.registry.find(letter.agent)) is None:
                 raise agent_not_found(letter.agent)
@@ -104,7 +109,8 @@ class Admission:
             return await self._refuse_unless_accepted(case, error)
         status = await self._proceed(case)
         # A request that was parked has had its answer, unless its first verifier died before giving it.
-        if case.has_just_joined or not case.is_redelivery or time.time() - letter.stored_at < 3 * self.settings.lease:
+        may_be_unanswered = not case.was_waiting and time.time() - letter.stored_at < 3 * self.settings.lease
+        if case.has_just_joined or not case.is_redelivery or may_be_unanswered:
             self.broker.requests.reply(
                 letter, {"threadId": identity.thread_id, "runId": identity.run_id, "status": status}
             )
@@ -133,7 +139,7 @@ class Admission:
     async def _tidy(self, key: ThreadKey, thread: Thread, request: RunRequest) -> bool:
         """Clear away runs that have ended, or that a new request replaces because nobody reads them."""
         queue = thread.head.queue
-        changed = await self.runs.settle_if_ended(key, queue[0].run_id)
+        changed = await self.runs.settle_if_over(key, queue[0])
         if not (thread.turn(request.identity.key.run) or request.identity.run_id in thread.history.runs):
             for turn in {turn.run_id: turn for turn in (queue[0], queue[-1])}.values():
                 changed |= await self.control.replace_if_abandoned(key.run(turn.run_id), turn)
@@ -146,6 +152,8 @@ class Admission:
         turn = thread.turn(key.run)
         if turn is None or turn.request_seq != case.letter.seq:  # a repeat, or a settled run whose ack was lost
             await self.broker.requests.drop_payload(case.letter)
+            if case.is_redelivery:
+                await self.broker.threads.sweep(key.thread_key, case.version)
             self.broker.tickets.ack(case.arrival.ticket)
             return (await self.broker.lookups.run(identity)).status
         if stopped := [other for other in thread.head.queue if other.stop and other is not turn]:
@@ -161,6 +169,7 @@ class Admission:
 
     async def _advance(self, run: HeldRun, case: _Case) -> None:
         if not run.is_hosted:
+            case.was_waiting = bool(run.seq)
             await self.dispatch.advance(run, case.offer)
         else:
             run.kept_at = run.confirmed_at = 0  # it should not have come back while we keep it, so look into it
@@ -179,5 +188,4 @@ class Admission:
         if not isinstance(problem, RunbusError):
             log.error("request.unreadable", agent=letter.agent, seq=letter.seq, exc_info=problem)
             problem = ServiceError()
-        await self.refuse(letter, problem)
-        self.broker.tickets.ack(case.arrival.ticket)
+        await self.refuse(letter, problem, case.arrival.ticket)

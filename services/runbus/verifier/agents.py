@@ -67,7 +67,6 @@ class Agents:
                     if name in registry.known:
                         break
                     await self._admission.refuse(letter, agent_not_found(name))
-                    await requests.delete(letter.seq)
 
     async def _declare(self, name: str, registration: Registration, consumers: TaskGroup) -> None:
         broker, jetstream = self._broker, self._broker.jetstream

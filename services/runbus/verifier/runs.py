@@ -14,7 +14,8 @@ from runbus.errors import RunbusError
 from runbus.lifecycle.endings import error_of
 from runbus.lifecycle.keys import RunKey, ThreadKey
 from runbus.lifecycle.records import Record
-from runbus.lifecycle.status import ENDED
+from runbus.lifecycle.status import ENDED, Status
+from runbus.lifecycle.thread import Turn
 from runbus.protocol import RULES
 from runbus.runtime import traces
 from runbus.runtime.logs import log
@@ -67,13 +68,21 @@ class Runs:
         if claim:
             self._hosts.stop(run.key, claim, error.code)
 
-    async def settle_if_ended(self, thread: ThreadKey, run_id: str) -> bool:
-        """An ending is visible a moment before its thread knows of it. Returns whether this run was such a one."""
-        key = thread.run(run_id)
+    async def settle_if_over(self, thread: ThreadKey, turn: Turn) -> bool:
+        """Settle a run that its thread should not wait for, and return whether it was one.
+
+        An ending is visible a moment before its thread knows of it. And nothing would ever wake a waiting run whose
+        request has gone from its stream.
+        """
+        key = thread.run(turn.run_id)
         last = await self._broker.log.last(key)
-        if ended := bool(last and last.record.status in ENDED):
+        status = last.record.status if last else Status.QUEUED
+        is_over = status in ENDED or (
+            status is Status.QUEUED and not await self._broker.requests.fetch(turn.request_seq)
+        )
+        if is_over:
             await self.act(key, _reread)
-        return ended
+        return is_over
 
     async def write(self, run: HeldRun, record: Record) -> None:
         self._commits += 1

@@ -40,7 +40,7 @@ class ThreadDesk:
             if not head.queue:
                 break
             letter = await self._broker.requests.fetch(head.queue[0].request_seq)
-            if await self._runs.settle_if_ended(key, head.queue[0].run_id) or letter is None:
+            if await self._runs.settle_if_over(key, head.queue[0]) or letter is None:
                 continue
             try:
                 request = await self._broker.requests.open(letter, ADMITTED)

@@ -1,8 +1,9 @@
 """Anything too big for one NATS message is kept here, in pieces on a plain stream."""
 
+import secrets
 from contextlib import suppress
 
-from runbus.broker.jetstream import JetStream
+from runbus.broker.jetstream import JetStream, StoreFull
 from runbus.broker.streams import Store
 from runbus.errors import RequestError
 
@@ -17,10 +18,15 @@ class Chunks:
         self._prefix = f"{namespace}.{store.word}."
 
     async def put(self, path: str, data: bytes, *, wait_for_room: bool = True) -> list[int]:
-        size, pieces = min(_PIECE, self._jetstream.connection.max_body), []
+        size, name, pieces = min(_PIECE, self._jetstream.connection.max_body), secrets.token_hex(8), []
         for start in range(0, len(data), size):
-            piece = data[start : start + size]
-            pieces.append((await self._jetstream.store(self._prefix + path, piece, wait_for_room=wait_for_room))[0])
+            piece, once = data[start : start + size], {"Nats-Msg-Id": f"{name}-{start}"}
+            try:
+                seq, _ = await self._jetstream.store(self._prefix + path, piece, once, wait_for_room=wait_for_room)
+            except StoreFull:
+                await self.drop(pieces)
+                raise
+            pieces.append(seq)
         return pieces
 
     async def get(self, path: str, pieces: list[int]) -> bytes:

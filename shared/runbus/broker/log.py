@@ -72,14 +72,19 @@ class RunLog:
 
     async def following(self, key: RunKey, previous: Entry, last: Entry) -> list[Entry]:
         """Some of the records after `previous`, bounded in bytes."""
-        subject = self._prefix + key.path
-        if last.record.number - previous.record.number > _FEW:
-            page = await self._jetstream.page(self._stream, subject, previous.seq + 1)
-            return [Entry(seq, decode_record(message.data)) for seq, message in page]
         entries: list[Entry] = []
+        if last.record.number - previous.record.number > _FEW:
+            # A consumer may be on a replica that lags, or lose messages on the way. Only an unbroken start counts.
+            for seq, message in await self._jetstream.page(self._stream, self._prefix + key.path, previous.seq + 1):
+                record = decode_record(message.data)
+                if record.number != previous.record.number + len(entries) + 1:
+                    break
+                entries.append(Entry(seq, record))
+            if entries:
+                return entries
         size = 0
         while previous.record.number + 1 < last.record.number and size < _SMALL_PAGE_BYTES:
-            if (entry := await self._next(key, previous.seq + 1)) is None:
+            if len(entries) == _FEW or (entry := await self._next(key, previous.seq + 1)) is None:
                 return entries
             entries.append(previous := entry)
             size += sum(map(len, entry.record.events))

@@ -22,6 +22,10 @@ class Tickets:
     def ack(self, ticket: str) -> None:
         self._connection.publish(ticket, b"+ACK")
 
+    async def ack_surely(self, ticket: str) -> None:
+        """For a message that must not come back."""
+        await self._connection.persist(lambda: self._connection.request(ticket, b"+ACK"), patience=30)
+
     def keep(self, ticket: str) -> None:
         """Restart the ack wait. This also ends a `park`."""
         self._connection.publish(ticket, b"+WPI")

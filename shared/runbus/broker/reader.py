@@ -20,6 +20,7 @@ from runbus.lifecycle.keys import RunKey
 from runbus.lifecycle.status import ENDED, Status
 
 _MOST_BUFFERED = 1024 * 1024
+_ADMISSION_SECONDS = 0.2
 _FIRST_CHECK, _SLOWEST_CHECK = 1.0, 15.0
 
 
@@ -79,7 +80,9 @@ class Reader:
     def __init__(self, readers: Readers, key: RunKey, offset: int) -> None:
         self.key, self.offset = key, offset
         self.status = Status.QUEUED
-        self.ended = self.streaming = False
+        self.ended = False
+        self.streaming: bool | None = None
+        """Whether a streaming request started the run; None until a record says."""
         self._readers = readers
         self._position: Entry | None = None
         self._live: deque[Entry] = deque()
@@ -177,9 +180,7 @@ class Reader:
         log, key = self._readers.log, self.key
         self._behind = False
         try:
-            last = await log.last(key)
-            if last is None and await self._readers.lookups.without_log(key) and not (last := await log.last(key)):
-                raise RequestError(code="EXPIRED")
+            last = await log.last(key) or await self._explain_absence()
             count = last.record.end if last else 0
             if self.offset > count:
                 raise RequestError(f"The cursor {self.offset - 1} is past this run's {count} events, counted from 0.")
@@ -194,3 +195,16 @@ class Reader:
         except BaseException:
             self._behind = True
             raise
+
+    async def _explain_absence(self) -> Entry | None:
+        """For a run with no record: raises why, unless it is waiting for its first or has got it meanwhile."""
+        lookups = self._readers.lookups
+        try:
+            past = await lookups.without_log(self.key)
+        except RequestError:
+            await asyncio.sleep(_ADMISSION_SECONDS)  # the reader may be right behind the request
+            past = await lookups.without_log(self.key)
+        last = await self._readers.log.last(self.key)
+        if past and not last:
+            raise RequestError(code="EXPIRED")
+        return last

@@ -12,11 +12,10 @@ import msgspec
 
 from runbus.broker.chunks import Chunks
 from runbus.broker.control import Control, Controls
-from runbus.broker.jetstream import JetStream, Stored
+from runbus.broker.jetstream import JetStream, Stored, StoreFull
 from runbus.broker.streams import REQUESTS, STORES
 from runbus.broker.wire import Message, header
 from runbus.errors import RequestError, error_from_dict
-from runbus.lifecycle.keys import RunKey
 from runbus.lifecycle.options import Limits
 from runbus.lifecycle.request import Caller, Envelope, Identity, RunRequest, decode, identify, parse_request
 from runbus.lifecycle.status import Status
@@ -40,7 +39,9 @@ class _Sender(msgspec.Struct, frozen=True, omit_defaults=True):
 
     caller: Caller = Caller()
     seed: str = ""
-    payload: tuple[RunKey, list[int]] | None = None
+    identity: Identity | None = None
+    chunks: list[int] = []
+    """Where the body is, if it is too large for the message. `identity` then says whose it is."""
 
 
 @dataclass(slots=True)
@@ -93,9 +94,12 @@ class Requests:
         If no verifier answers soon, the request is safe all the same and counts as queued. The future then gives the
         answer when it comes; cancel it when you no longer care.
         """
-        key, body, payload = submission.identity.key, submission.body, None
+        key, body, sender = submission.identity.key, submission.body, _Sender(submission.caller, submission.seed)
+        headers = {"traceparent": traceparent} if traceparent else {}
         if len(body) > self._connection.max_body // 2:
-            body, payload = b"", (key, await self._payloads.put(key.path, body, wait_for_room=False))
+            chunks = await self._payloads.put(key.path, body, wait_for_room=False)
+            body, sender = b"", msgspec.structs.replace(sender, identity=submission.identity, chunks=chunks)
+            headers["Nats-Msg-Id"] = submission.seed  # a second copy would drop the chunks from under the first
         answer: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
 
         def hear(message: Message) -> None:
@@ -110,10 +114,7 @@ class Requests:
 
         inbox = self._connection.expect(hear)
         answer.add_done_callback(lambda _: self._connection.forget(inbox))
-        sender = msgspec.json.encode(_Sender(submission.caller, submission.seed, payload)).decode()
-        headers = {"Runbus-Reply": inbox, "Runbus-Sender": sender} | (
-            {"traceparent": traceparent} if traceparent else {}
-        )
+        headers |= {"Runbus-Reply": inbox, "Runbus-Sender": msgspec.json.encode(sender).decode()}
         try:
             seq, _ = await self._jetstream.store(self.prefix + submission.agent, body, headers, wait_for_room=False)
             if on_stored:
@@ -123,7 +124,9 @@ class Requests:
             if answer.done():
                 return answer.result(), answer
             await self._controls.send(key, Control("submitted", seq))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, StoreFull):
+                await self._payloads.drop(sender.chunks)
             if not answer.cancel() and not answer.cancelled():
                 answer.exception()  # seen, so that asyncio does not log it
             raise
@@ -148,7 +151,7 @@ class Requests:
 
     async def open(self, letter: Letter, limits: Limits) -> RunRequest:
         sender = _sender_of(letter)
-        body = await self._payloads.get(sender.payload[0].path, sender.payload[1]) if sender.payload else letter.data
+        body = await self._payloads.get(sender.identity.key.path, sender.chunks) if sender.identity else letter.data
         return parse_request(body, letter.agent, sender.caller, sender.seed or letter.id, limits)
 
     def identify(self, letter: Letter) -> Identity:
@@ -157,6 +160,8 @@ class Requests:
         with suppress(RequestError):
             sender = _sender_of(letter)
             found = decode(letter.data, dict[str, Any], Limits())
+        if sender.identity:
+            return sender.identity
         extra = found.get("runbus")
         owner = extra.get("owner") if isinstance(extra, dict) else None
         texts = [
@@ -179,8 +184,9 @@ class Requests:
     async def drop_payload(self, letter: Letter) -> None:
         if not letter.data:
             with suppress(RequestError):
-                if payload := _sender_of(letter).payload:
-                    await self._payloads.discard(payload[0].path, payload[1])
+                sender = _sender_of(letter)
+                if sender.identity:
+                    await self._payloads.discard(sender.identity.key.path, sender.chunks)
 
     async def delete(self, seq: int) -> None:
         await self._jetstream.delete(self.stream, seq)
