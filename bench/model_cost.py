@@ -1,4 +1,4 @@
-"""CPU per token through `Model.stream` in a run, beside iterating the SDK's own stream. The target is at most 1.2x.
+"""CPU per token through `Assistant`, beside iterating the SDK's own stream. The target is at most 1.2x.
 
 python bench/model_cost.py [--tokens N] [--rounds N]
 
@@ -19,7 +19,8 @@ import openai
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from runbus.models import Endpoint, Model
+from runbus.assistant import Assistant
+from runbus.models import Endpoint
 from runbus.testing import run_agent
 from tests.models.fake_provider import KEY, FakeProvider, Raw, Say
 
@@ -55,11 +56,8 @@ async def bare_anthropic(client, pace):
     return "".join([event.delta.text async for event in stream if event.type == "content_block_delta"])
 
 
-async def through_runbus(model):
-    async def agent(run):
-        await model.stream(run)
-
-    return (await run_agent(agent, "Hi")).text
+async def through_runbus(assistant):
+    return (await run_agent(assistant, "Hi")).text
 
 
 async def microseconds_per_token(read, tokens):
@@ -78,8 +76,8 @@ async def compare(url, tokens, rounds):
     print(f"{'provider':<10} {'tokens':<6} {'SDK µs':>8} {'runbus µs':>10} {'ratio':>6}")
     for provider, read_bare in bare.items():
         for pace in PACES:
-            model = Model(Endpoint(f"{provider}:{pace}", base_url=url, api_key=KEY))
-            reads = partial(read_bare, pace), partial(through_runbus, model)
+            assistant = Assistant(Endpoint(f"{provider}:{pace}", base_url=url, api_key=KEY))
+            reads = partial(read_bare, pace), partial(through_runbus, assistant)
             costs = [[await microseconds_per_token(read, tokens) for read in reads] for _ in range(rounds + 1)]
             sdk, ours = (statistics.median(column) for column in zip(*costs[1:], strict=True))  # The first warms up.
             print(f"{provider:<10} {pace:<6} {sdk:>8.1f} {ours:>10.1f} {ours / sdk:>6.2f}")

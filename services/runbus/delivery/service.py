@@ -10,13 +10,15 @@ from runbus.delivery.api import Api, Desk
 from runbus.delivery.browser import routes as browser
 from runbus.delivery.routes import callers, operators, runs, threads
 from runbus.delivery.settings import DeliverySettings
+from runbus.delivery.workers import profiles
+from runbus.delivery.workers.hub import SOCKET_OPTIONS, Hub
 from runbus.lifecycle.keys import RunKey
 from runbus.runtime.metrics import NO_AGENT, expect_errors
 from runbus.runtime.mode import is_dev
 from runbus.runtime.service import Service, listen, serve_http
 from runbus.runtime.tasks import Tasks, every
 
-OPERATIONS = [*runs.OPERATIONS, *threads.OPERATIONS, *callers.OPERATIONS, *operators.OPERATIONS]
+OPERATIONS = [*runs.OPERATIONS, *threads.OPERATIONS, *callers.OPERATIONS, *operators.OPERATIONS, *profiles.OPERATIONS]
 
 _PATIENCE = 10.0  # seconds that a request waits for the broker: longer than an election
 _IDLE_CONNECTION_SECONDS = 75  # above the usual load balancer's 60, which would otherwise reuse a closing connection
@@ -38,7 +40,8 @@ async def serve(service: Service, settings: DeliverySettings) -> None:
 
         broker.connection.subscribe(broker.subject("readers"), answer_roll_call)
         public = [*service.probes(), *browser.public_routes(), *descriptions.routes(OPERATIONS, broker.namespace)]
-        api = Api(desk, OPERATIONS, browser.dev_routes() if is_dev() else [], public)
+        hub = Hub(desk)
+        api = Api(desk, OPERATIONS, [hub.route, *(browser.dev_routes() if is_dev() else [])], public)
         async with anyio.create_task_group() as group:
             group.start_soon(every, 5, broker.registry.refresh)
             async with serve_http(
@@ -48,9 +51,11 @@ async def serve(service: Service, settings: DeliverySettings) -> None:
                 timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
                 proxy_headers=bool(settings.trusted_proxies),
                 forwarded_allow_ips=list(settings.trusted_proxies),
+                **SOCKET_OPTIONS,
             ):
                 service.announce(port=listener.getsockname()[1])
                 await service.stopping.wait()
+                await hub.drain()  # first, since uvicorn closes every WebSocket as soon as it stops
                 # uvicorn logs an error for each stream that outlasts the drain. Their readers resume elsewhere.
                 logging.getLogger("uvicorn.error").disabled = True
             group.cancel_scope.cancel()

@@ -12,6 +12,9 @@ class DeliverySettings(StoreSettings, ServiceSettings, AccessSettings):
     keep_alive: Seconds = setting(
         15.0, "Seconds between comment frames on a silent stream; below any proxy's idle limit."
     )
+    worker_drain: SecondsOrZero = setting(
+        30.0, "Seconds that tool workers' calls get after SIGTERM, before delivery_drain begins."
+    )
     delivery_drain: SecondsOrZero = setting(
         10.0, "Seconds that open requests get after SIGTERM. Runs go on regardless."
     )

@@ -16,6 +16,7 @@ from runbus.verifier.control import ControlDesk
 from runbus.verifier.dispatch import Dispatch
 from runbus.verifier.hosts import Hosts
 from runbus.verifier.intake import Intake
+from runbus.verifier.profiles import ProfileDesk
 from runbus.verifier.reads import answer_read
 from runbus.verifier.runs import Runs
 from runbus.verifier.settings import VerifierSettings
@@ -60,6 +61,7 @@ async def serve(service: Service, settings: VerifierSettings) -> None:
             broker.asks.answer(views.DELETE_THREAD, threads.delete, tasks),
             broker.asks.answer(views.ADD_MESSAGES, threads.add_messages, tasks),
             broker.asks.answer(views.ERASE_OWNER, threads.erase, tasks),
+            *ProfileDesk(broker).listen(tasks),
         ]
         async with anyio.create_task_group() as group:
             await agents.catch_up(group)

@@ -63,7 +63,7 @@ _LATEST = {"max_msgs_per_subject": 1}
 REQUESTS = Store("requests", "run.>", 0.08, config=_QUEUE)
 READY = Store("ready", "ready.*.{owner}", 0.015, needs_room=True, config=_QUEUE)
 CONTROL = Store("control", "control.{owner}.{thread}.*", 0.01, "keep_events", config={"discard": "old"})
-LOG = Store("log", "log.{owner}.{thread}.*", 0.48, "keep_events", needs_room=True)
+LOG = Store("log", "log.{owner}.{thread}.*", 0.47, "keep_events", needs_room=True)
 PAYLOADS = Store("payloads", "payload.{owner}.{thread}.*", 0.09, "keep_events", needs_room=True)
 THREADS = Store("threads", "thread.{owner}.{thread}", 0.09, needs_room=True, config=_LATEST)
 HISTORIES = Store("histories", "history.{owner}.{thread}", 0.09, needs_room=True)
@@ -72,9 +72,25 @@ RESULTS = Store("results", "results.*.*.*.{owner}", 0.06, "keep_results", needs_
 INPUTS = Store("inputs", "input.{owner}.{thread}.*", 0.025, "keep_results", config={"discard": "old"})
 CALLS = Store("calls", "call.{owner}.{thread}.*", 0.015, "keep_events", config={"discard": "old"})
 QUOTAS = Store("quotas", "quota.{owner}", 0.004, "keep_events", config=_LATEST | {"discard": "old"})
+PROFILES = Store("profiles", "profile.{owner}", 0.01, config=_LATEST)
 AGENTS = Store("agents", "agent.*", 0.001, config=_LATEST)
 
-STORES = (REQUESTS, READY, CONTROL, LOG, PAYLOADS, THREADS, HISTORIES, EXPIRIES, RESULTS, INPUTS, CALLS, QUOTAS, AGENTS)
+STORES = (
+    REQUESTS,
+    READY,
+    CONTROL,
+    LOG,
+    PAYLOADS,
+    THREADS,
+    HISTORIES,
+    EXPIRIES,
+    RESULTS,
+    INPUTS,
+    CALLS,
+    QUOTAS,
+    PROFILES,
+    AGENTS,
+)
 
 
 async def ensure_streams(jetstream: JetStream, settings: StoreSettings, *, update: bool) -> None:

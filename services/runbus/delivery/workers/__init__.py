@@ -1,0 +1,1 @@
+"""Tool workers: their sockets, and the profiles that they and backends set."""

@@ -1,0 +1,140 @@
+"""One worker's socket. Its frames take effect in order, so a state that a tool sets is stored before its result."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import msgspec
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from runbus.broker.profiles import CHANGE_PROFILE, ProfileChange
+from runbus.broker.workers import WorkerInfo, WorkerLine
+from runbus.delivery import metrics
+from runbus.delivery.api import Desk
+from runbus.delivery.workers.calls import WorkerCalls
+from runbus.errors import RequestError, RunbusError
+from runbus.lifecycle.request import decode
+from runbus.runtime.logs import log
+from runbus.runtime.metrics import NO_AGENT, count_error
+from runbus.tools import frames
+from runbus.tools.frames import Frame
+
+_MOST_SPEC_BYTES = 48 * 1024
+
+
+class Session:
+    def __init__(self, desk: Desk, line: WorkerLine, socket: WebSocket) -> None:
+        self.id = secrets.token_hex(6)
+        self.calls = WorkerCalls(self.id, line, self._send, self._close_if_drained)
+        self.ended = asyncio.Event()
+        self._desk, self._socket = desk, socket
+        self._outgoing = asyncio.Queue[Frame | None]()
+        self._registration: frames.Register | None = None
+        self._draining = False
+
+    @property
+    def is_registered(self) -> bool:
+        return self._registration is not None
+
+    def info(self) -> WorkerInfo:
+        assert self._registration is not None
+        tools = [spec.name for spec in self._registration.tools]
+        return WorkerInfo(self._registration.name or self.id, tools, len(self.calls.running), self._draining)
+
+    def send_away(self) -> None:
+        self._send(frames.Drain())
+        self._drain()
+
+    async def serve(self) -> None:
+        try:
+            await self._socket.accept()
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._write, group.cancel_scope)
+                while (message := await self._socket.receive())["type"] == "websocket.receive":
+                    if answer := await self._answer(message.get("bytes") or (message.get("text") or "").encode()):
+                        self._send(answer)
+                        await self._outgoing.join()  # a worker that reads nothing cannot pile up answers
+                group.cancel_scope.cancel()
+        finally:
+            if self._registration:
+                log.info("worker.left", worker=self.info().name, calls_lost=len(self.calls.running))
+            self.calls.drop()
+            self.ended.set()
+
+    def _send(self, frame: Frame) -> None:
+        self._outgoing.put_nowait(frame)
+
+    async def _write(self, session: anyio.CancelScope) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError):  # the latter is how a socket says that it has closed
+            while frame := await self._outgoing.get():
+                await self._socket.send_text(msgspec.json.encode(frame).decode())
+                self._outgoing.task_done()
+            await self._socket.close()
+        session.cancel()
+
+    async def _answer(self, data: bytes) -> Frame | None:
+        sent: dict[str, Any] = {}
+        try:
+            sent = decode(data, dict[str, Any], self._desk.settings)
+            try:
+                frame = msgspec.convert(sent, frames.FromWorker)
+            except msgspec.ValidationError as error:
+                raise RequestError(f"The frame is not valid: {str(error)[:300]}.") from None
+            return await self._take(frame)
+        except RunbusError as error:
+            count_error(metrics.SERVICE, NO_AGENT, error.code)
+            kind, name = sent.get("type"), sent.get("id")
+            kind = kind[:128] if isinstance(kind, str) else None
+            if kind == "result" and isinstance(name, str):  # or its call would wait for the timeout
+                self.calls.on_result(frames.Result(False, id=name))
+            return frames.Error(error.to_dict(), kind, id=name if isinstance(name, str | int) else None)
+
+    async def _take(self, frame: frames.FromWorker) -> Frame | None:
+        if isinstance(frame, frames.Register):
+            return await self._register(frame)
+        if not self._registration:
+            raise RequestError(code="NOT_REGISTERED")
+        match frame:
+            case frames.Result(id=None):
+                raise RequestError("A result needs the `id` of its `invoke`.")
+            case frames.Result():
+                self.calls.on_result(frame)
+            case frames.Drain():
+                self._drain()
+            case frames.SetState():
+                return await self._change(frame, ProfileChange(frame.owner, frame.agent, state=frame.state))
+            case frames.SetFlowProgress():
+                progress = {frame.flow: frame.completed}
+                return await self._change(frame, ProfileChange(frame.owner, frame.agent, flows=progress))
+        return None
+
+    async def _register(self, frame: frames.Register) -> Frame:
+        names = [spec.name for spec in frame.tools]
+        if len(set(names)) < len(names):
+            raise RequestError("Two of the tools have the same name.")
+        for spec in frame.tools:
+            if len(msgspec.json.encode(spec)) > _MOST_SPEC_BYTES:
+                raise RequestError(f"The tool {spec.name} takes more than {_MOST_SPEC_BYTES:,} bytes to describe.")
+            try:
+                await anyio.to_thread.run_sync(spec.check_schema)  # slow enough to hold up other callers' streams
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"{error}.") from None
+        self._registration = frame
+        self.calls.offer([] if self._draining else frame.tools)
+        log.info("worker.registered", worker=self.info().name, tools=names)
+        return frames.Registered(names, id=frame.id)
+
+    async def _change(self, frame: Frame, change: ProfileChange) -> Frame:
+        await self._desk.broker.asks.ask(CHANGE_PROFILE, change)
+        return frames.Ack(id=frame.id)
+
+    def _drain(self) -> None:
+        self._draining = True
+        self.calls.offer([])
+        self._close_if_drained()
+
+    def _close_if_drained(self) -> None:
+        if self._draining and not self.calls.running:
+            self._outgoing.put_nowait(None)

@@ -1,0 +1,75 @@
+"""Tools that run in workers, as a host sees them."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from runbus.agents import Run
+from runbus.broker.workers import WorkerLine
+from runbus.errors import ConfigError
+from runbus.protocol import JsonObject
+from runbus.runtime.backoff import Backoff
+from runbus.tools import Outcome, ToolContext, ToolSpec
+from runbus.tools.frames import Invoke
+from runbus.tools.outcome import failed
+from runbus.tools.spec import ToolName
+
+NO_WORKER = failed("TOOL_UNAVAILABLE", "No worker with this tool is connected. It was not run.")
+_FRESH_SECONDS = 5.0
+_SEARCHES = 7
+_SEARCH = Backoff(first=0.02, cap=0.5)  # about a second in all: time for a worker to move to another replica
+_ENVELOPE_BYTES = 200
+
+
+class WorkerTools:
+    def __init__(self, names: Sequence[str]) -> None:
+        try:
+            self.names = msgspec.convert(names, list[ToolName])
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"worker_tools must be a list of tools' names: {error}.") from None
+        self.specs: dict[str, ToolSpec] = {}
+        """The last that a worker gave. It outlasts the worker, so that the model is told of an outage."""
+        self._seen_at: dict[str, float] = {}
+
+    async def refresh(self, run: Run) -> None:
+        stale = time.monotonic() - _FRESH_SECONDS
+        names = [name for name in self.names if self._seen_at.get(name, -math.inf) < stale]
+        if names and (line := _line(run)):
+            for found in await asyncio.gather(*map(line.find, names)):
+                if found:
+                    self._learn(found.spec)
+
+    async def invoke(self, run: Run, spec: ToolSpec, arguments: JsonObject, context: ToolContext) -> Outcome:
+        """One try. `NO_WORKER` itself is returned only when the call is certain not to have begun."""
+        if (line := _line(run)) is None:
+            return NO_WORKER
+        body = msgspec.json.encode(Invoke(spec.name, arguments, replace(context, deps=None), spec.timeout_seconds))
+        if len(body) > line.connection.max_body - _ENVELOPE_BYTES:
+            return failed("INVALID_MESSAGE", "The arguments are too large to send to a worker.")
+        for search in range(_SEARCHES):
+            if search:
+                await asyncio.sleep(_SEARCH.delay(search))
+            found = await line.find(spec.name)
+            # In a rolling update, a call that was judged as a read must not reach a worker to which it is a write.
+            if found is None or self._learn(found.spec).terms != spec.terms:
+                continue
+            report = await line.call(found, body)
+            if report.kind == "result":
+                return msgspec.json.decode(report.body, type=Outcome)
+            if report.kind == "lost":
+                return failed("TOOL_UNAVAILABLE", "The worker was lost during the call.")
+        return NO_WORKER
+
+    def _learn(self, data: msgspec.Raw) -> ToolSpec:
+        spec = msgspec.json.decode(data, type=ToolSpec)
+        self.specs[spec.name], self._seen_at[spec.name] = spec, time.monotonic()
+        return spec
+
+
+def _line(run: Run) -> WorkerLine | None:
+    broker = run.surroundings.broker
+    return WorkerLine(broker.connection, broker.namespace) if broker else None

@@ -1,0 +1,187 @@
+"""A worker stays connected, runs the calls that it is sent, and finishes them before it stops."""
+
+import asyncio
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from runbus.errors import AccessError, ConfigError, RunbusError, ServiceError
+from runbus.runtime import secrets
+from runbus.runtime.backoff import Backoff
+from runbus.runtime.logs import log
+from runbus.runtime.tasks import Tasks
+from runbus.tools import Outcome, Tool, frames
+from runbus.tools.outcome import failed
+from runbus.tools.tool import by_name
+from runbus.worker.link import Link
+
+KEY_VARIABLE = "RUNBUS_WORKER_KEY"
+RECONNECT = Backoff(first=0.1, cap=30.0)
+_PATH = "/api/v1/workers"
+_SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
+_PATIENCE = 15.0
+_STEADY_SECONDS = 5.0
+"""A link that ends sooner counts as a failure to connect, so that a server which drops each one is not hammered."""
+
+
+class Worker:
+    def __init__(
+        self,
+        url: str,
+        *,
+        key: str | None = None,
+        tools: Sequence[Tool[..., Any]] = (),
+        name: str | None = None,
+        deps: Any = None,
+    ) -> None:
+        """`url` is delivery's. `key` defaults to RUNBUS_WORKER_KEY. Tools get `deps` in their context."""
+        self._url, self._tools, self.deps = _socket_url(url), by_name(tools), deps
+        self.name = name or f"{socket.gethostname()[:100]}-{os.getpid()}"
+        key = (os.environ.get(KEY_VARIABLE, "") if key is None else key).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ConfigError("The worker's key holds a character that no key has.")
+        secrets.remember(key)
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._links: list[Link] = []
+        self._tasks = Tasks()
+        self._stopping, self._linked = asyncio.Event(), asyncio.Event()
+
+    def run(self) -> None:
+        """Serve until SIGTERM or SIGINT. A second signal does not wait for calls."""
+
+        async def main() -> None:
+            serving = asyncio.create_task(self.serve())
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: serving.get_loop().call_soon_threadsafe(on_signal, serving))
+            with suppress(asyncio.CancelledError):
+                await serving
+
+        def on_signal(serving: asyncio.Task[None]) -> None:
+            if self._stopping.is_set():
+                serving.cancel()
+            self.stop()
+
+        asyncio.run(main())
+
+    async def serve(self) -> None:
+        """Serve until `stop`. Raises `AccessError` if the key is refused, and `RequestError` if a tool is."""
+        keeping, stopping = asyncio.create_task(self._keep_linked()), asyncio.create_task(self._stopping.wait())
+        try:
+            await asyncio.wait([keeping, stopping], return_when=asyncio.FIRST_COMPLETED)
+            keeping.cancel()
+            for link in self._links:
+                await link.send(frames.Drain())
+            await self._tasks.finish(max((each.spec.timeout_seconds for each in self._tools.values()), default=0) + 5)
+            with suppress(asyncio.CancelledError):
+                await keeping
+        finally:
+            keeping.cancel()
+            stopping.cancel()
+            await self._tasks.finish()
+            self._stopping.clear()
+
+    def stop(self) -> None:
+        """Take no new calls. `serve` returns once those in hand have ended."""
+        self._stopping.set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Worker"]:
+        """Serve during the block, as in a web app's lifespan. It begins once the first registration is taken."""
+        serving, linked = asyncio.create_task(self.serve()), asyncio.create_task(self._linked.wait())
+        try:
+            await asyncio.wait([serving, linked], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+            yield self
+        finally:
+            linked.cancel()
+            if not serving.done():
+                self.stop()
+            await serving
+
+    async def set_state(self, owner: str, state: str, *, agent: str | None = None) -> None:
+        """Returns once it is stored. Raises SET_STATE_FAILED for a state that is not declared."""
+        await self._ask(frames.SetState(owner, state, agent))
+
+    async def set_flow_progress(
+        self, owner: str, flow: str, completed: Sequence[str], *, agent: str | None = None
+    ) -> None:
+        """`completed` replaces the flow's completed goals. Raises SET_FLOW_PROGRESS_FAILED for an undeclared one."""
+        await self._ask(frames.SetFlowProgress(owner, flow, list(completed), agent))
+
+    async def _ask(self, frame: frames.Frame) -> None:
+        """Sent again on the next link if this one closes first."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                while True:
+                    self._links = [link for link in self._links if not link.closed.is_set()]
+                    if not self._links:
+                        self._linked.clear()
+                        await self._linked.wait()
+                        continue
+                    link = self._links[-1]
+                    try:
+                        return await link.ask(frame)
+                    except ServiceError:
+                        if not link.closed.is_set():
+                            raise
+        raise ServiceError("Delivery did not answer.", code="UNAVAILABLE")
+
+    async def _keep_linked(self) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(_PATIENCE):
+                    link = await self._open()
+            except (OSError, EOFError, WebSocketException, ServiceError) as error:
+                log.warning("worker.unreachable", reason=secrets.redact(str(error)) or type(error).__name__)
+            else:
+                self._links = [*(each for each in self._links if not each.closed.is_set()), link]
+                self._linked.set()
+                log.info("worker.registered", worker=self.name, tools=list(self._tools))
+                await link.spent.wait()
+                failures = 0 if time.monotonic() - began > _STEADY_SECONDS else min(failures, 3)
+            failures += 1
+            await asyncio.sleep(RECONNECT.delay(failures))
+
+    async def _open(self) -> Link:
+        try:
+            options: Any = {"compression": None, "max_size": None, "ping_interval": 5, "ping_timeout": 15}
+            connection = await connect(self._url, additional_headers=self._headers, **options)
+        except InvalidStatus as refused:
+            if (status := refused.response.status_code) == 401:
+                raise AccessError("Delivery refused the worker's key.", code="AUTH_REQUIRED") from None
+            if status == 403:
+                raise AccessError("Delivery does not let a worker connect at this address.") from None
+            raise
+        link = Link(connection, self._perform, self._tasks)
+        self._tasks.start(link.read())
+        try:
+            await link.ask(frames.Register([each.spec for each in self._tools.values()], self.name))
+        except (RunbusError, asyncio.CancelledError):
+            self._tasks.start(link.close())
+            raise
+        return link
+
+    async def _perform(self, invoke: frames.Invoke) -> Outcome:
+        if (tool := self._tools.get(invoke.tool)) is None:
+            return failed("FUNCTION_NOT_FOUND")
+        return await tool.invoke(invoke.arguments, msgspec.structs.replace(invoke.context, deps=self.deps))
+
+
+def _socket_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in _SCHEMES or not parts.hostname:
+        raise ConfigError("A worker needs delivery's address, such as https://agents.example.com.")
+    base = parts.path.rstrip("/").removesuffix(_PATH).removesuffix("/api/v1")
+    return parts._replace(scheme=_SCHEMES[parts.scheme], path=base + _PATH).geturl()

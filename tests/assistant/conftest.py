@@ -1,0 +1,3 @@
+from tests.models.conftest import provider
+
+__all__ = ["provider"]
