@@ -23,6 +23,8 @@ EXPECTED = {
     "GET /threads/{thread}/runs/{run}/events": (404, 200),
     "POST /threads/{thread}/runs/{run}/cancel": (404, 202),
     "DELETE /owners/{owner}": (403, 403),
+    "GET /owners/{owner}/profile": (403, 403),
+    "POST /owners/{owner}/profile": (403, 403),
     "GET /telemetry/turn-calls": (403, 403),
     "GET /telemetry/failures": (403, 403),
 }

@@ -64,6 +64,12 @@ async def test_guests_cannot_dodge_their_limits_with_new_identities(stack):
         assert text_of(await (await guest_at("2001:db8:1::1")).run("echo")) == "You said: hi"
 
 
+async def test_one_user_cannot_fill_the_stores_in_a_day(stack):
+    async with Caller(stack.url, token()) as user:
+        responses = [await user.post("/agents/inspect", json=request_body("x" * 1_500_000)) for _ in range(3)]
+    assert responses[1].status_code == 200 and limit_of(responses[2]) == "user_bytes_per_day"
+
+
 async def test_a_backend_is_trusted_with_rate(stack):
     async with Caller(stack.url, API_KEY, owner="busy") as backend:
         endings = await asyncio.gather(*(backend.run("echo") for _ in range(30)))
@@ -108,6 +114,7 @@ async def exchange(port, head, pieces=()):
             await writer.drain()
             await asyncio.sleep(0)
         return (await answer).decode()
+    await asyncio.gather(answer, return_exceptions=True)
     return ""
 
 

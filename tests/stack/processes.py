@@ -103,7 +103,7 @@ class Process:
         return self
 
 
-def _get(url):
+def fetch(url):
     try:
         with urllib.request.urlopen(url, timeout=5) as response:
             return response.status, response.read().decode()
@@ -126,10 +126,10 @@ class Broker(Process):
         super().__init__([nats_server(), "-c", str(path)], directory / f"{name}.log")
 
     def is_ready(self):
-        return _get(f"http://127.0.0.1:{self.monitor_port}/healthz")[0] == 200
+        return fetch(f"http://127.0.0.1:{self.monitor_port}/healthz")[0] == 200
 
     def monitor(self, path):
-        return json.loads(_get(f"http://127.0.0.1:{self.monitor_port}/{path}")[1])
+        return json.loads(fetch(f"http://127.0.0.1:{self.monitor_port}/{path}")[1])
 
 
 class Service(Process):
@@ -144,7 +144,7 @@ class Service(Process):
         super().__init__([sys.executable, "-m", "runbus.cli", kind, *arguments], log, inherited | variables)
 
     def ops(self, path):
-        return _get(f"http://127.0.0.1:{self.ops_port}{path}")
+        return fetch(f"http://127.0.0.1:{self.ops_port}{path}")
 
     def is_ready(self):
         return self.ops("/ready")[0] == 200

@@ -25,7 +25,7 @@ _RESEND_AFTER = 0.75
 _CHECK_AFTER = 5.0  # a silent run asks whether it still holds, in case its Stop was lost
 _LINGER_PER_RUN = 0.00025
 _FEW_RUNS = 4
-_SLOT_MILLISECONDS = 5
+_LONG_LINGER, _SLOT_MILLISECONDS = 0.03, 8
 _encode = msgspec.json.Encoder().encode
 
 
@@ -103,26 +103,32 @@ class Courier:
             return
         slot = 0
         if not urgent and runs > _FEW_RUNS:
-            linger = min(runs * _LINGER_PER_RUN, self._max_linger) if attempt.number else 0  # never on a first token
+            linger = self._linger() if attempt.number else 0  # never on a first token
             # In whole milliseconds, rounded so that runs that fall due together leave in one message.
-            step = _SLOT_MILLISECONDS if linger > 0.02 else 1
+            step = _SLOT_MILLISECONDS if linger > _LONG_LINGER else 1
             slot = math.ceil((attempt.waiting_since + linger) * 1000 / step) * step
         if slot not in self._slots:
             self._slots[slot] = []
             self._loop.call_later(max(slot / 1000 - now, 0), self._dispatch, slot)
         self._slots[slot].append(attempt)
 
+    def _linger(self) -> float:
+        return min(len(self.attempts) * _LINGER_PER_RUN, self._max_linger)
+
     def _dispatch(self, slot: int) -> None:
         for attempt in self._slots.pop(slot):
             if attempt.in_flight or not attempt.outlet.has_output:
                 continue
+            lingers = not attempt.outlet.is_urgent and self._linger() > _LONG_LINGER
             batch = attempt.outlet.take()
             attempt.number += 1
             attempt.waiting_since = 0
             attempt.is_last = batch.ending is not None
             content = _encode(batch)
             if len(content) <= self._link.max_content:
-                self._send(attempt, Output(attempt.key, attempt.claim, attempt.number, msgspec.Raw(content)))
+                self._send(
+                    attempt, Output(attempt.key, attempt.claim, attempt.number, msgspec.Raw(content), lingers=lingers)
+                )
             else:
                 attempt.in_flight, attempt.sent_at = Output(attempt.key, attempt.claim, attempt.number), float("inf")
                 self._uploads.start(self._upload(attempt, content))

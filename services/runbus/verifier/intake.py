@@ -75,7 +75,7 @@ class Intake:
                 error = error_of(ledger.ending)
                 self._link.send(host, Stop(output.key, output.claim, error.code if error else "CANCELLED"))
             elif output.number:
-                self._link.send(host, Taken(output.key, output.claim, ledger.taken))
+                self._link.send(host, Taken(output.key, output.claim, ledger.taken), may_wait=output.lingers)
             answered = True
             if output.chunks and batch:
                 await self._broker.payloads.drop(output.chunks)

@@ -21,6 +21,7 @@ from runbus.lifecycle.keys import RunKey
 from runbus.runtime.logs import log
 
 ANY_VERIFIER = "any"
+_WAIT_SECONDS = 0.01
 _ITEM_OVERHEAD = 700  # three tokens, a claim and punctuation
 
 
@@ -53,6 +54,8 @@ class Output(_Item, frozen=True):
     content: Raw = Raw(b"null")
     """A `Batch`, unless `chunks` says where it is."""
     chunks: list[int] = []
+    lingers: bool = False
+    """The host is letting tokens gather, so the answer may wait for company too."""
 
 
 class Taken(_Item, frozen=True):
@@ -98,6 +101,7 @@ class Link:
         self._connection, self._peer_prefix, self._room = connection, peer_prefix, room
         self._pending: dict[str, list[Item]] = {}
         self._sizes: dict[str, int] = {}
+        self._leaving: set[str] = set()
 
     @property
     def max_content(self) -> int:
@@ -115,17 +119,22 @@ class Link:
 
         return self._connection.subscribe(subject, receive, queue)
 
-    def send(self, peer: str, item: Item, content_size: int = 0) -> None:
+    def send(self, peer: str, item: Item, content_size: int = 0, *, may_wait: bool = False) -> None:
         size = content_size + _ITEM_OVERHEAD
         if self._sizes.get(peer, 0) + size > self._connection.max_body:
             self._flush(peer)
         if peer not in self._pending:
             self._pending[peer], self._sizes[peer] = [], 0
+            if may_wait:
+                asyncio.get_running_loop().call_later(_WAIT_SECONDS, self._flush, peer)
+        if not may_wait and peer not in self._leaving:
+            self._leaving.add(peer)
             asyncio.get_running_loop().call_soon(self._flush, peer)
         self._pending[peer].append(item)
         self._sizes[peer] += size
 
     def _flush(self, peer: str) -> None:
+        self._leaving.discard(peer)
         if items := self._pending.pop(peer, None):
             del self._sizes[peer]
             parcel = Parcel(self._connection.id, items, self._room())

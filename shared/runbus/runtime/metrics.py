@@ -15,6 +15,7 @@ LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 ERRORS = Counter("runbus_errors", "Failed runs and refused requests.", ["service", "agent", "code"])
 RETRIES = Counter("runbus_retries", "Operations that were tried again.", ["service", "reason"])
+TASKS = Gauge("runbus_tasks", "Tasks on the event loop.")
 BROKER_CONNECTED = Gauge("runbus_broker_connected", "1 while the service is connected to NATS.", ["service"])
 
 

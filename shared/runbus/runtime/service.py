@@ -23,6 +23,7 @@ from starlette.types import ASGIApp
 from runbus.runtime import logs, traces
 from runbus.runtime.heads import BoundedHeads
 from runbus.runtime.logs import log
+from runbus.runtime.metrics import TASKS
 from runbus.runtime.settings import Port, Settings, invalid, setting
 
 
@@ -90,6 +91,7 @@ def sole_cause(error: BaseException) -> BaseException:
 
 async def _serve(service: Service, settings: ServiceSettings, main: Callable[[Service], Awaitable[None]]) -> None:
     async def metrics(_: Request) -> Response:
+        TASKS.set(len(asyncio.all_tasks()))
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     work = asyncio.ensure_future(main(service))

@@ -15,6 +15,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from runbus.broker import formats
 from runbus.broker.broker import Broker
@@ -34,8 +35,8 @@ _RECOUNT_PAUSE = 0.25
 
 class _Usage(msgspec.Struct, frozen=True):
     v: int = FORMAT
-    paid_until: float = 0
-    """Each run moves this on by its share of a minute. A run is refused while it is more than a minute ahead."""
+    paid_until: dict[str, float] = {}
+    """For each rate. A run moves it on by its share of the period, and is refused if that is over a period ahead."""
     requests: list[int] = []
     submitting: dict[str, float] = {}
 
@@ -87,29 +88,39 @@ class Quotas:
                 del self._open[name]
 
     @asynccontextmanager
-    async def new_run(self, name: str) -> AsyncIterator[Callable[[int], None]]:
+    async def new_run(self, name: str, size: int) -> AsyncIterator[Callable[[int], None]]:
         """Count a run, or refuse it. In the block, give the request's sequence to the function that this yields."""
         account, nonce = self._account(name), secrets.token_hex(4)
         async with account.lock:
-            await self._reserve(account, nonce)
+            await self._reserve(account, nonce, size)
         stored: list[int] = []
         try:
             yield stored.append
         finally:
             self._tasks.start(self._confirm(account, nonce, stored))
 
-    async def _reserve(self, account: _Account, nonce: str) -> None:
-        step, most = 60 / self._settings.user_runs_per_minute, self._settings.max_user_runs
+    async def _reserve(self, account: _Account, nonce: str, size: int) -> None:
+        most = self._settings.max_user_runs
         while True:
-            now, usage = time.time(), account.usage
-            paid_until = max(usage.paid_until, now) + step
-            if paid_until > now + 60.001:
-                raise self._refusal("You have started too many runs.", "user_runs_per_minute", paid_until - now - 60)
+            usage = account.usage
+            self._charge(usage, size)  # a flood is refused here, from memory
             if len(usage.requests) + len(usage.submitting) >= most:
                 usage = await self._recount(account, most)
-                paid_until = max(usage.paid_until + step, paid_until)
-            if await self._write(account, _Usage(FORMAT, paid_until, usage.requests, usage.submitting | {nonce: now})):
+            usage = replace(self._charge(usage, size), submitting=usage.submitting | {nonce: time.time()})
+            if await self._write(account, usage):
                 return
+
+    def _charge(self, usage: _Usage, size: int) -> _Usage:
+        now, paid_until = time.time(), {}
+        for limit, amount, period, message in (
+            ("user_runs_per_minute", 1, 60, "You have started too many runs."),
+            ("user_bytes_per_day", size, 86_400, "You have sent too much today."),
+        ):
+            share = min(amount / getattr(self._settings, limit), 1)
+            paid_until[limit] = max(usage.paid_until.get(limit, 0), now) + share * period
+            if (wait := paid_until[limit] - now - period) > 0.001:
+                raise self._refusal(message, limit, wait)
+        return replace(usage, paid_until=paid_until)
 
     async def _recount(self, account: _Account, most: int) -> _Usage:
         if time.monotonic() > account.full_until:

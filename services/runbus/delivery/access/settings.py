@@ -6,7 +6,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from runbus.runtime.sealing import SealSettings, check_strength
-from runbus.runtime.settings import Count, Seconds, invalid, setting
+from runbus.runtime.settings import Bytes, Count, MiB, Seconds, invalid, setting
 
 _SHORTEST_KEY = 16
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
@@ -25,6 +25,7 @@ class AccessSettings(SealSettings):
     allowed_origins: tuple[str, ...] = setting((), "The sites whose pages may call, such as https://app.example.com.")
     trusted_proxies: tuple[str, ...] = setting((), "Addresses or networks whose X-Forwarded-For is believed.")
     user_runs_per_minute: Count = setting(300, "Runs that one end user, or all guests at one address, may start.")
+    user_bytes_per_day: Bytes = setting(512 * MiB, "The size of all the run requests that one end user may send.")
     max_user_runs: Count = setting(100, "Active and queued runs of one end user, or of all guests at one address.")
     max_user_readers: Count = setting(200, "Streams that one end user may have open on a replica; also other requests.")
     body_timeout: Seconds = setting(60.0, "Seconds that a caller has to send a request's body.")

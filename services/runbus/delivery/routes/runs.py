@@ -88,7 +88,8 @@ async def _prepare(call: Call, *, streaming: bool) -> Submission:
 async def _submit(call: Call, submission: Submission) -> tuple[Status, asyncio.Future[Status]]:
     received = call.request.headers.get("traceparent", "")
     with traces.span(f"submit {submission.agent}", {"runbus.agent": submission.agent}, received) as span:
-        async with call.desk.quotas.new_run(call.account) if call.account else nullcontext() as on_stored:
+        quota = call.desk.quotas.new_run(call.account, len(submission.body)) if call.account else nullcontext()
+        async with quota as on_stored:
             return await call.desk.broker.requests.submit(submission, traces.traceparent_of(span, received), on_stored)
 
 
