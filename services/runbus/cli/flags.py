@@ -16,7 +16,9 @@ Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for scripts.")
 Yes = Annotated[bool, Parameter(name=["--yes", "-y"], help="Go ahead without asking.")]
 
 
-def with_settings(kind: type[Settings] | None, *, export: type[Settings] | None = None) -> Callable[[Command], Command]:
+def with_settings(
+    kind: type[Settings] | None, *, export: type[Settings] | None = None, checks_file: bool = True
+) -> Callable[[Command], Command]:
     """The command's `settings` parameter becomes one flag for each setting, and is passed to it loaded.
 
     The flags of `export` become environment variables instead, for code that loads those settings itself.
@@ -27,7 +29,8 @@ def with_settings(kind: type[Settings] | None, *, export: type[Settings] | None 
         loaded, exported = ([_flag(each) for each in fields(of)] if of else [] for of in (kind, export))
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            check_file()
+            if checks_file:
+                check_file()
             for flag in exported:
                 if (value := kwargs.pop(flag.name, None)) is not None:
                     os.environ[variable_for(flag.name)] = str(value)

@@ -6,7 +6,9 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Literal, TextIO
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Literal, TextIO
 
 import msgspec
 
@@ -31,6 +33,14 @@ def harmless(text: str) -> str:
 def one_line(text: str, most: int = 200) -> str:
     text = " ".join(text.split())
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def opened(path: str) -> BinaryIO:
+    """A file that the command line names, where `-` is standard input."""
+    try:
+        return sys.stdin.buffer if path == "-" else Path(path).open("rb")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def count(number: int, noun: str) -> str:
@@ -84,8 +94,8 @@ def can_ask() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
-def ask(prompt: str) -> str | None:
-    """None at the end of input."""
+def ask(prompt: str) -> str:
+    """Raises EOFError at the end of input."""
     note(prompt, "bold", end=" ")
     # asyncio's own handler only cancels a task, which does nothing to a read that blocks.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -93,16 +103,20 @@ def ask(prompt: str) -> str | None:
         line = sys.stdin.readline()
     finally:
         signal.signal(signal.SIGINT, previous)
-    return line.strip() if line else None
+    if not line:
+        note("")
+        raise EOFError
+    return line.strip()
 
 
 def confirm(question: str) -> bool:
-    return (ask(f"{question} [y/N]") or "").lower() in ("y", "yes")
+    return ask(f"{question} [y/N]").lower() in ("y", "yes")
 
 
 def consent(question: str, *, yes: bool) -> bool:
     """For a change that cannot be undone: `--yes`, or else a person's word."""
-    if yes or (can_ask() and confirm(question)):
-        return True
+    with suppress(EOFError):
+        if yes or (can_ask() and confirm(question)):
+            return True
     note("Nothing was done." if can_ask() else "Nothing was done. Add --yes to go ahead.", style=None)
     return False

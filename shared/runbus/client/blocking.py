@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -78,7 +79,7 @@ class SyncClient:
     thread, threads, delete = _blocking(Client.thread), _blocking(Client.threads), _blocking(Client.delete)
 
     def _call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        future = self._portal.start_task_soon(work)
+        future: Future[T] = self._portal.start_task_soon(work)
         try:
             return future.result()
         finally:

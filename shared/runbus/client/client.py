@@ -13,7 +13,7 @@ from runbus.broker.views import Accepted, AgentView, RunView, ThreadPage, Thread
 from runbus.client.outcome import Event, Outcome, Speech
 from runbus.client.request import Input, Options, Request, prepare
 from runbus.client.transport import Transport
-from runbus.errors import RequestError, ServiceError
+from runbus.errors import AccessError, RequestError, ServiceError
 from runbus.lifecycle.endings import error_of, interrupts_of
 from runbus.lifecycle.keys import DEFAULT_OWNER
 from runbus.lifecycle.options import Limits
@@ -104,33 +104,35 @@ class Client:
         request = self._request(agent, input, options)
         return await self._outcome(request.identity, request)
 
-    def watch(self, thread_id: str, run_id: str, *, after: int = -1) -> AsyncGenerator[Event, None]:
+    def watch(
+        self, thread_id: str, run_id: str, *, after: int = -1, owner: str | None = None
+    ) -> AsyncGenerator[Event, None]:
         """Like `stream`, for a run that has been started: its events after the offset `after`."""
         if after < -1:
             raise RequestError("`after` must be an event's offset, or -1 for the start.")
-        return self._follow(self._identity(thread_id, run_id), after, None)
+        return self._follow(Identity(self._whose(owner), thread_id, run_id), after, None)
 
-    async def wait(self, thread_id: str, run_id: str) -> Outcome:
-        """Like `run`, for a run that has been started."""
-        return await self._outcome(self._identity(thread_id, run_id), None)
+    async def wait(self, thread_id: str, run_id: str, *, owner: str | None = None) -> Outcome:
+        """Like `run`, for a run that has been started. `owner` is for a request that named one of its own."""
+        return await self._outcome(Identity(self._whose(owner), thread_id, run_id), None)
 
-    async def status(self, thread_id: str, run_id: str) -> RunView:
-        return await self._insist(lambda: self._transport.status(self._identity(thread_id, run_id)))
+    async def status(self, thread_id: str, run_id: str, *, owner: str | None = None) -> RunView:
+        return await self._insist(lambda: self._transport.status(Identity(self._whose(owner), thread_id, run_id)))
 
-    async def cancel(self, thread_id: str, run_id: str) -> None:
+    async def cancel(self, thread_id: str, run_id: str, *, owner: str | None = None) -> None:
         """Returns once the cancel is stored. It does nothing to a run that has ended."""
-        await self._insist(lambda: self._transport.cancel(self._identity(thread_id, run_id)))
+        await self._insist(lambda: self._transport.cancel(Identity(self._whose(owner), thread_id, run_id)))
 
-    async def thread(self, thread_id: str) -> ThreadView:
-        return await self._insist(lambda: self._transport.thread(self.owner, thread_id))
+    async def thread(self, thread_id: str, *, owner: str | None = None) -> ThreadView:
+        return await self._insist(lambda: self._transport.thread(self._whose(owner), thread_id))
 
     async def threads(self, *, limit: int = 50, cursor: str | None = None) -> ThreadPage:
         """Most recently changed first. `cursor` is the `next_cursor` of the page before."""
         return await self._insist(lambda: self._transport.threads(self.owner, limit, cursor))
 
-    async def delete(self, thread_id: str) -> None:
+    async def delete(self, thread_id: str, *, owner: str | None = None) -> None:
         """Cancel a thread's runs, and remove it with their events."""
-        await self._insist(lambda: self._transport.delete(self.owner, thread_id))
+        await self._insist(lambda: self._transport.delete(self._whose(owner), thread_id))
 
     async def agents(self) -> list[AgentView]:
         return await self._insist(self._transport.agents)
@@ -141,8 +143,10 @@ class Client:
             raise RuntimeError("The client is not open. Use it inside `async with Client(...) as client:`.")
         return self._opened
 
-    def _identity(self, thread_id: str, run_id: str) -> Identity:
-        return Identity(self.owner, thread_id, run_id)
+    def _whose(self, owner: str | None) -> str:
+        if owner and self._transport.owner not in (None, owner):
+            raise AccessError("This client acts for another owner.", code="IDENTITY_MISMATCH")
+        return owner or self.owner
 
     def _request(self, agent: str | Request, input: Input, options: Options) -> Request:
         if isinstance(agent, str):

@@ -43,7 +43,7 @@ def prepare(agent: str, given: Input, options: Options, owner: str | None, limit
         raise TypeError(f"There is no option {unknown.pop()!r}. The options are {', '.join(Options.__annotations__)}.")
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
-    value = dict(given) if isinstance(given, Mapping) else {"messages": given or []}
+    value: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"messages": given or []}
     value |= _members(RunBody, options)
     if overrides := _members(Overrides, options):
         if not isinstance(named := value.get("runbus") or {}, Mapping):

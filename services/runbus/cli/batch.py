@@ -1,0 +1,209 @@
+"""`runbus run AGENT --from FILE`: a run for each line. A line's ids never change, so starting again is safe."""
+
+import asyncio
+import codecs
+import os
+import sqlite3
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+from weakref import WeakValueDictionary
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from runbus.broker.views import RunView
+from runbus.cli import terminal
+from runbus.cli.pipeline import for_each
+from runbus.cli.terminal import UsageError, as_json, note
+from runbus.client import Client, Request
+from runbus.errors import RequestError, RunbusError
+from runbus.lifecycle.keys import ThreadKey, derive_id
+from runbus.lifecycle.options import Limits
+from runbus.lifecycle.request import Identity, decode
+from runbus.lifecycle.status import ENDED, Status
+
+_REFUSED = "refused"
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+class _Row(Identity, frozen=True):
+    """What is read back from the results of an earlier start."""
+
+    status: Status
+
+
+class _Notebook:
+    """Marks kept in a temporary file, so that memory does not grow with the number of lines."""
+
+    def __init__(self) -> None:
+        self._marks = sqlite3.connect("")
+        self._marks.execute("CREATE TABLE marks (name PRIMARY KEY, value) WITHOUT ROWID")
+        self.close = self._marks.close
+
+    def get(self, *name: object) -> Any:
+        found = self._marks.execute("SELECT value FROM marks WHERE name = ?", [derive_id(*name)]).fetchone()
+        return found[0] if found else None
+
+    def put(self, value: int | str, *name: object) -> None:
+        self._marks.execute("REPLACE INTO marks VALUES (?, ?)", [derive_id(*name), value])
+
+
+@dataclass
+class _Batch:
+    client: Client
+    agent: str
+    name: str
+    notebook: _Notebook
+    write: Callable[[dict[str, Any]], None]
+    advance: Callable[[], None]
+    limits: Limits
+    tally: Counter[str] = field(default_factory=Counter)
+    _doors: WeakValueDictionary[ThreadKey, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+    async def take(self, numbered: tuple[int, bytes]) -> None:
+        number, line = numbered
+        try:
+            request = self._prepare(number, line)
+            status = self.notebook.get("done", request.identity) or await self._carry_out(number, request)
+        except RunbusError as error:
+            if error.kind in ("service", "config") or error.code in ("AGENT_NOT_FOUND", "AUTH_REQUIRED"):
+                raise  # it is not this line's fault, and every other would meet it too
+            note(f"Line {number}: {error.code}: {error.message}", "red")
+            status = _REFUSED
+        self.tally[status] += 1
+        self.advance()
+
+    def _prepare(self, number: int, line: bytes) -> Request:
+        value = decode(line, object, self.limits)
+        if isinstance(value, str):
+            value = {"messages": [{"role": "user", "content": value}]}
+        if not isinstance(value, dict):
+            raise RequestError("A line must be a request object, or the text to send as a JSON string.")
+        if value.get("runId") is None:
+            # From the content and not the line's number, so that mending one line leaves the others' ids alone.
+            content = _sorted_json(value)
+            copies = (self.notebook.get("copies", content) or 0) + 1
+            self.notebook.put(copies, "copies", content)
+            value["runId"] = derive_id(self.name, self.agent, content, copies)
+        request = self.client.prepare(self.agent, value)
+        if earlier := self.notebook.get("line", request.identity):
+            raise RequestError(f"Line {earlier} has the same ids.", code="RUN_CONFLICT")
+        self.notebook.put(number, "line", request.identity)
+        return request
+
+    async def _carry_out(self, number: int, request: Request) -> str:
+        run, text = request.identity, ""
+        async with self._doors.setdefault(run.key.thread_key, asyncio.Lock()):  # a thread's lines start in order
+            await self._start(request)
+        try:
+            outcome = await self.client.wait(run.thread_id, run.run_id, owner=run.owner)
+            view = RunView(
+                run.thread_id, run.run_id, outcome.status, outcome.result, None, outcome.interrupts, outcome.usage
+            )
+            text = outcome.text
+        except RunbusError:
+            if (view := await self._status(run)).status not in ENDED:
+                raise
+        facts = {"text": text, "error": view.error, "interrupts": view.interrupts, "usage": view.usage}
+        row = {"line": number, **msgspec.to_builtins(run), "status": view.status, "result": view.result}
+        self.write(row | {name: value for name, value in (facts | {"expired": view.expired}).items() if value})
+        return view.status
+
+    async def _start(self, request: Request) -> None:
+        run = request.identity
+        # The server knows a repeat by its thread. Where `keep_threads` has let that go, the events still tell.
+        with suppress(RequestError):
+            await self._status(run)
+            if not await self._has_thread(run):
+                return
+        while True:
+            try:
+                await self.client.start(request)
+                return
+            except RequestError as error:
+                if error.code != "TOO_MANY_REQUESTS":
+                    raise
+                await asyncio.sleep(error.retry_after_seconds or 1)
+
+    async def _has_thread(self, run: Identity) -> bool:
+        with suppress(RequestError):
+            return bool(await self.client.thread(run.thread_id, owner=run.owner))
+        return False
+
+    async def _status(self, run: Identity) -> RunView:
+        return await self.client.status(run.thread_id, run.run_id, owner=run.owner)
+
+
+async def run_file(client: Client, agent: str, source: str, out: Path | None, name: str | None, most: int) -> int:
+    limits = Limits.load()
+    with ExitStack() as stack:
+        file, notebook = stack.enter_context(terminal.opened(source)), stack.enter_context(closing(_Notebook()))
+        total = None
+        if file.seekable():
+            total = sum(1 for _ in _lines(file, limits))
+            file.seek(0)
+        write = stack.enter_context(_appending(out, notebook)) if out else terminal.show_json
+        advance = stack.enter_context(_progress(total, shown=bool(out) or not sys.stdout.isatty()))
+        batch = _Batch(client, agent, name or Path(source).name, notebook, write, advance, limits)
+        try:
+            async with client:
+                await for_each(_lines(file, limits), batch.take, most)
+        except BaseException:
+            if batch.tally:
+                note("Stopped. Runs under way go on; the same command again carries on, and repeats none.", None)
+            raise
+    note(", ".join(f"{number:,} {status}" for status, number in batch.tally.most_common()) or "No requests.", None)
+    return terminal.FAILED if batch.tally.keys() - {Status.FINISHED, Status.INTERRUPTED} else 0
+
+
+def _lines(file: BinaryIO, limits: Limits) -> Iterator[tuple[int, bytes]]:
+    """Of a line that is too long, only enough to refuse it."""
+    most, number = limits.max_request_bytes + 2, 0
+    while line := file.readline(most):
+        number, rest = number + 1, line
+        if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UsageError("The requests are in UTF-16. Save them as UTF-8.")
+        while rest and not rest.endswith(b"\n"):
+            rest = file.readline(most)
+        if (content := line.removeprefix(codecs.BOM_UTF8).strip()) and not content.startswith((b"#", b"//")):
+            yield number, line if len(line) == most else content
+
+
+@contextmanager
+def _appending(path: Path, notebook: _Notebook) -> Iterator[Callable[[dict[str, Any]], None]]:
+    try:
+        file = path.open("a+b")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    with file:
+        file.seek(0)
+        for number, line in enumerate(file if path.is_file() else (), 1):
+            if not line.endswith(b"\n") and b'{"line":'.startswith(line[:8]):  # a kill cut it short
+                file.truncate(file.seek(-len(line), os.SEEK_END))
+            elif line.strip():
+                try:
+                    row = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=_Row)
+                except ValueError:
+                    raise UsageError(f"Line {number} of {path} is not a result. Name another file in --out.") from None
+                notebook.put(row.status.value, "done", Identity(row.owner, row.thread_id, row.run_id))
+
+        def write(row: dict[str, Any]) -> None:
+            file.write(f"{as_json(row)}\n".encode())
+            file.flush()
+
+        yield write
+
+
+@contextmanager
+def _progress(total: int | None, *, shown: bool) -> Iterator[Callable[[], None]]:
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    hidden = not (shown and sys.stderr.isatty())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task("runs", total=total)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,84 @@
+"""A run's events, as a person reads them: the answer on standard output, and all around it on standard error."""
+
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from runbus.cli import terminal
+from runbus.cli.terminal import as_json, note, one_line, show
+from runbus.client import Event
+from runbus.client.outcome import Speech
+from runbus.errors import RunbusError
+
+
+class Display:
+    def __init__(self, *, json: bool) -> None:
+        self.began = False
+        self._json, self._speech = json, Speech()
+        self._calls: dict[str, list[str]] = {}
+        self._mid_line = self._spoke = False
+
+    async def follow(self, events: AsyncGenerator[Event, None]) -> Event | RunbusError | None:
+        """Show a run. Returns its ending, or its error if it has one; a failure to read it is raised."""
+        last = None
+        try:
+            async with aclosing(events):
+                async for last in events:
+                    self.began = True
+                    terminal.show_json(dict(last)) if self._json else self._show(last)
+        except RunbusError as error:
+            if last is None or not last.is_ending:
+                raise
+            self._end_line()
+            terminal.show_error(error)
+            return error
+        finally:
+            self._end_line()
+        return last
+
+    def _show(self, event: Event) -> None:
+        match event["type"]:
+            case "TEXT_MESSAGE_CONTENT" if event["delta"]:
+                self._speech.hear(event)
+                show(event["delta"], end="")
+                self._mid_line, self._spoke = not event["delta"].endswith("\n"), True
+            case "TEXT_MESSAGE_END":
+                self._end_line()
+            case "MESSAGES_SNAPSHOT":
+                self._take_back(event)
+            case "REASONING_MESSAGE_CONTENT" if sys.stderr.isatty():
+                note(event["delta"], end="")
+            case "REASONING_MESSAGE_END" if sys.stderr.isatty():
+                note("")
+            case "TOOL_CALL_START":
+                self._calls[event["toolCallId"]] = [event["toolCallName"], " "]
+            case "TOOL_CALL_ARGS" if event["toolCallId"] in self._calls:
+                self._calls[event["toolCallId"]].append(event["delta"])
+            case "TOOL_CALL_END" if event["toolCallId"] in self._calls:
+                self._remark("tool", "".join(self._calls.pop(event["toolCallId"])))
+            case "TOOL_CALL_RESULT":
+                self._remark("gave", content if isinstance(content := event["content"], str) else as_json(content))
+            case "STATE_SNAPSHOT" | "STATE_DELTA":
+                self._remark("state", as_json(event.get("snapshot", event.get("delta"))))
+            case "STEP_STARTED":
+                self._remark("step", event["stepName"])
+            case "RUN_FINISHED" if event.get("result") is not None:
+                result = event["result"]
+                text = result if isinstance(result, str) else as_json(result)
+                self._remark("result", text) if self._spoke else show(text)
+
+    def _take_back(self, snapshot: Event) -> None:
+        """What is printed cannot be unprinted, so say which part no longer counts."""
+        before = self._speech.text
+        self._speech.hear(snapshot)
+        if (after := self._speech.text) != before:
+            self._remark("taken back", before.removeprefix(after))
+
+    def _remark(self, label: str, text: str) -> None:
+        self._end_line()
+        note(f"[{label}] {one_line(text)}")
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            self._mid_line = False
+            show()

@@ -1,0 +1,171 @@
+"""`runbus watch`, `status`, `cancel` and `history`."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from runbus.broker.broker import Broker
+from runbus.broker.control import Control
+from runbus.broker.registry import agent_not_found
+from runbus.broker.requests import Letter
+from runbus.cli import questions, terminal
+from runbus.cli.connecting import ClientSettings, broker_for, client_for
+from runbus.cli.display import Display
+from runbus.cli.flags import Json, Yes, with_settings
+from runbus.cli.pipeline import for_each
+from runbus.cli.terminal import UsageError, as_json, count, note, show, show_json
+from runbus.errors import RequestError, RunbusError
+from runbus.lifecycle.endings import interrupts_of
+from runbus.lifecycle.options import Limits
+from runbus.lifecycle.status import ENDED
+from runbus.protocol import JsonObject
+
+
+@with_settings(ClientSettings)
+async def watch(
+    thread: str,
+    run: str,
+    /,
+    *,
+    after: Annotated[int, Parameter(help="Begin after the event at this offset, counted from 0.")] = -1,
+    json: Json = False,
+    settings: ClientSettings,
+) -> int:
+    """Show a run from its start, and follow it to its end. Ctrl+C leaves it running. Exits as `runbus run` does."""
+    async with client_for(settings) as client:
+        ending = await Display(json=json).follow(client.watch(thread, run, after=after))
+    if isinstance(ending, RunbusError):
+        return terminal.FAILED
+    for interrupt in (asked := interrupts_of(ending) if ending else []):
+        questions.describe(interrupt)
+    return terminal.UNANSWERED if asked else 0
+
+
+@with_settings(ClientSettings)
+async def status(thread: str, run: str, /, *, json: Json = False, settings: ClientSettings) -> None:
+    """Show a run's status, and its result, error or questions."""
+    async with client_for(settings) as client:
+        view = await client.status(thread, run)
+    if json:
+        return show_json(view)
+    show(view.status, "bold")
+    facts = {
+        "events": "no longer kept" if view.expired else view.event_count,
+        "error": view.error and f"{view.error['code']}: {view.error['message']}",
+        "result": view.result is not None and as_json(view.result),
+        "asks": " / ".join(each.get("message") or each["reason"] for each in view.interrupts),
+        "usage": view.usage and as_json(view.usage),
+    }
+    for label, fact in facts.items():
+        if fact:
+            show(f"  {label:<8}{fact}")
+
+
+@with_settings(ClientSettings)
+async def cancel(
+    thread: str | None = None,
+    run: str | None = None,
+    /,
+    *,
+    agent: Annotated[str | None, Parameter(help="With --all: the agent whose runs to cancel.")] = None,
+    everything: Annotated[
+        bool, Parameter(name="--all", help="Cancel its waiting and active runs, of all owners.")
+    ] = False,
+    yes: Yes = False,
+    json: Json = False,
+    settings: ClientSettings,
+) -> int:
+    """Cancel the run RUN of THREAD or, with `--agent NAME --all`, an agent's whole backlog."""
+    if agent and everything and not thread:
+        async with broker_for(settings) as broker:
+            return await _cancel_backlog(broker, agent, settings.owner, yes, json)
+    if not (thread and run) or agent or everything:
+        raise UsageError("Give THREAD and RUN, or else --agent NAME --all.")
+    async with client_for(settings) as client:
+        # A backend's cancel is kept for a run that is yet to come, which would hide a mistyped id.
+        view = await client.status(thread, run)
+        if is_open := view.status not in ENDED:
+            await client.cancel(thread, run)
+    if json:
+        show_json({"threadId": thread, "runId": run, "cancelled": is_open})
+    else:
+        show("Cancelled." if is_open else f"The run has ended already: {view.status}.")
+    return 0
+
+
+@with_settings(ClientSettings)
+async def history(
+    thread: str | None = None,
+    /,
+    *,
+    limit: Annotated[int, Parameter(help="Without THREAD: how many threads to list.")] = 20,
+    json: Json = False,
+    settings: ClientSettings,
+) -> None:
+    """Show THREAD's conversation, state and open questions. Without THREAD, list the latest threads."""
+    async with client_for(settings) as client:
+        if thread is None:
+            page = await client.threads(limit=limit)
+            rows = [(each.thread_id, each.agent, each.updated_at[:19], each.title) for each in page.threads]
+            return show_json(page) if json else terminal.show_table(("THREAD", "AGENT", "UPDATED (UTC)", "TITLE"), rows)
+        view = await client.thread(thread)
+    if json:
+        return show_json(view)
+    for message in view.messages:
+        _show_message(message["role"], _content_of(message))
+    if view.state:
+        _show_message("state", as_json(view.state))
+    for interrupt in view.interrupts:
+        _show_message("asks", interrupt.get("message") or interrupt["reason"])
+    if view.active_run_id:
+        note(f"Run {view.active_run_id} is active; `runbus watch` shows its output.")
+
+
+async def _cancel_backlog(broker: Broker, agent: str, owner: str, yes: bool, json: bool) -> int:
+    if agent not in broker.registry.known:
+        raise agent_not_found(agent)
+    requests, cancelled = broker.requests, 0
+    # Only what is there now, or a publisher that keeps on would have us go on for ever.
+    newest = (await broker.jetstream.call(f"STREAM.INFO.{requests.stream}"))["state"]["last_seq"]
+    if (waiting := (await requests.counts()).get(agent)) and terminal.can_ask() and not yes:
+        whose = f"those of {owner} among " if owner else ""
+        if not terminal.consent(f"Cancel {whose}{count(waiting, 'unfinished run')} of {agent}?", yes=False):
+            return terminal.FAILED
+
+    async def cancel_one(letter: Letter) -> None:
+        nonlocal cancelled
+        identity = requests.identify(letter)
+        if not letter.data:  # a large request, whose ids are in its body
+            with suppress(RequestError):
+                identity = (await requests.open(letter, Limits.load())).identity
+        if owner in ("", identity.owner):
+            await broker.controls.send(identity.key, Control("cancel"))
+            cancelled += 1
+
+    async def backlog() -> AsyncIterator[Letter]:
+        async for letter in requests.unsettled(agent):
+            if letter.seq > newest:
+                return
+            yield letter
+
+    await for_each(backlog(), cancel_one)
+    show_json({"agent": agent, "cancelled": cancelled}) if json else show(f"Cancelled {count(cancelled, 'run')}.")
+    return 0
+
+
+def _content_of(message: JsonObject) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+    calls = [f"{call['function']['name']} {call['function']['arguments']}" for call in message.get("toolCalls") or ()]
+    return "\n".join(filter(None, [content if isinstance(content, str) else as_json(content), *calls]))
+
+
+def _show_message(role: str, text: str) -> None:
+    """Further lines are indented, so that none can pass for another speaker's."""
+    terminal.write(
+        sys.stdout, (f"{terminal.one_line(role) + ':':<11}", "cyan"), (text.replace("\n", "\n" + " " * 11), None)
+    )
