@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: runbus, type: file, options: {path: /etc/runbus-dashboards}}
