@@ -1,3 +1,4 @@
+import asyncio
 import json
 import random
 import time
@@ -6,8 +7,10 @@ from datetime import datetime
 
 import pytest
 
+from runbus.agents.outlet import Outlet
 from runbus.assistant import Assistant
-from runbus.errors import RequestError
+from runbus.errors import RequestError, ServiceError
+from runbus.lifecycle.records import Ending
 from runbus.testing import run_agent
 from runbus.tools import ToolContext, allow, deny, tool
 from tests.assistant.scripts import answering, codes, do, kinds, obedient, results, told
@@ -177,6 +180,37 @@ async def test_a_clients_tool_beside_an_approval_is_handed_back_afterwards(shop)
 async def test_nothing_in_an_approvals_message_is_invisible(shop):
     asked = await run_agent(shop(), do(("refund", {"order": "é\u202e\x1b\x9b\n", "cents": 5})))
     assert r'"é\u202e\u001b\u009b\n"' in asked.interrupts[0]["message"]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_a_host_lost_at_any_write_to_the_log_changes_nothing_but_may_leave_an_outcome_unknown(
+    shop, ran, monkeypatch, is_stored
+):
+    store, stores, fatal = Outlet.store, 0, 0
+
+    async def store_or_die(outlet, note=None):
+        nonlocal stores
+        stores += 1
+        if stores != fatal or is_stored:
+            await store(outlet, note)
+        if stores == fatal:
+            outlet.end(Ending(ServiceError(code="HOST_LOST").to_event(), may_retry=True))
+            raise asyncio.CancelledError
+
+    monkeypatch.setattr(Outlet, "store", store_or_die)
+    assistant, script = shop(), do("mail", ("refund", {"cents": 5}), "wipe")
+    while stores >= fatal:
+        stores, fatal = 0, fatal + 1
+        ran.clear()
+        outcome = await run_agent(assistant, script)
+        for payload, kind in (({"order": "A1"}, "question"), (None, "approval")):
+            assert kinds(outcome.interrupts) == [kind], fatal
+            outcome = await run_agent(assistant, after=outcome, resume=answering(outcome.interrupts, payload))
+        said = [json.loads(message["content"]) for message in outcome.messages if message["role"] == "tool"]
+        ends = sorted("OK" if each["ok"] else each["error"]["code"] for each in said)
+        assert ends in (["OK", "OK", "PERMISSION_DENIED"], ["OK", "OUTCOME_UNKNOWN", "PERMISSION_DENIED"]), fatal
+        assert ends.count("OK") <= len(ran) == len(set(ran) & {"mail", ("A1", 5)}), fatal
+    assert fatal > 20
 
 
 @pytest.mark.parametrize("seed", range(6))

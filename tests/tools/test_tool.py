@@ -64,6 +64,17 @@ async def test_a_signature_gives_the_schema_and_arguments_arrive_as_their_types(
     assert (await order.invoke(arguments | {"to": {}}, ANA)).code == "INVALID_MESSAGE"
 
 
+async def test_pydantics_limits_hold_and_a_default_of_none_needs_no_optional_type():
+    @tool(safety="write")
+    def pay(cents: Annotated[int, pydantic.Field(gt=0, description="How much.")], note: str = None):  # noqa: RUF013
+        return note
+
+    expected = {"type": "integer", "exclusiveMinimum": 0, "description": "How much."}
+    assert pay.spec.parameters["properties"]["cents"] == expected
+    assert (await pay.invoke({"cents": 1, "note": None}, ANA)).ok
+
+
+def checked(x: Annotated[int, pydantic.AfterValidator(abs)]): ...
 def untyped(x): ...
 def variadic(*x: int): ...
 def recursive(x: Tree): ...
@@ -81,6 +92,7 @@ def yielding():
         (lambda: tool(safety="read", name="a.b")(lambda: 1), "name"),
         (lambda: tool(safety="read", name="a", timeout=0)(lambda: 1), "timeout"),
         (lambda: tool(safety="read")(untyped), "`x` needs a type"),
+        (lambda: tool(safety="read")(checked), "cannot be put in a schema"),
         (lambda: tool(safety="read")(variadic), "by name"),
         (lambda: tool(safety="read")(recursive), "contains itself"),
         (lambda: tool(safety="read")(opaque), "Thread"),

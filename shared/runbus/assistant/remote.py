@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from runbus.agents import Run
 from runbus.broker.workers import WorkerLine
 from runbus.errors import ConfigError
-from runbus.protocol import JsonObject
+from runbus.protocol import JsonObject, encode
 from runbus.runtime.backoff import Backoff
 from runbus.tools import Outcome, ToolContext, ToolSpec
 from runbus.tools.frames import Invoke
@@ -22,7 +22,6 @@ NO_WORKER = failed("TOOL_UNAVAILABLE", "No worker with this tool is connected. I
 _FRESH_SECONDS = 5.0
 _SEARCHES = 7
 _SEARCH = Backoff(first=0.02, cap=0.5)  # about a second in all: time for a worker to move to another replica
-_ENVELOPE_BYTES = 200
 
 
 class WorkerTools:
@@ -47,16 +46,16 @@ class WorkerTools:
         """One try. `NO_WORKER` itself is returned only when the call is certain not to have begun."""
         if (line := _line(run)) is None:
             return NO_WORKER
-        body = msgspec.json.encode(Invoke(spec.name, arguments, replace(context, deps=None), spec.timeout_seconds))
-        if len(body) > line.connection.max_body - _ENVELOPE_BYTES:
-            return failed("INVALID_MESSAGE", "The arguments are too large to send to a worker.")
         for search in range(_SEARCHES):
             if search:
                 await asyncio.sleep(_SEARCH.delay(search))
             found = await line.find(spec.name)
             # In a rolling update, a call that was judged as a read must not reach a worker to which it is a write.
-            if found is None or self._learn(found.spec).terms != spec.terms:
+            if found is None or (theirs := self._learn(found.spec)).terms != spec.terms:
                 continue
+            body = encode(Invoke(spec.name, arguments, replace(context, deps=None), theirs.timeout_seconds))
+            if len(body) > line.largest_body:
+                return failed("INVALID_MESSAGE", "The arguments are too large to send to a worker.")
             report = await line.call(found, body)
             if report.kind == "result":
                 return msgspec.json.decode(report.body, type=Outcome)

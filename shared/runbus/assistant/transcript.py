@@ -19,10 +19,12 @@ class Transcript:
         self.messages = _with_context(run)
         self._resumed: set[str] = set()
         self._results: list[JsonObject] = []
+        self._first_run = run.memo.get(self._key, {}).get("first_run", run.run_id)
 
     @property
     def has_kept(self) -> bool:
-        return self._key in self._run.memo
+        """Whether an earlier run left a record. Every attempt must get the same answer, or its steps would differ."""
+        return bool(self._first_run != self._run.run_id)
 
     def read_kept(self) -> Kept:
         """Call it inside a step: a later attempt would read what this one has kept since."""
@@ -32,7 +34,7 @@ class Transcript:
         return msgspec.convert(kept, Kept)
 
     async def keep(self, pause: Pause | None) -> None:
-        await self._run.remember(self._key, Kept(pause=pause, results=self._results[-_KEPT_RESULTS:]))
+        await self._run.remember(self._key, Kept(self._first_run, pause=pause, results=self._results[-_KEPT_RESULTS:]))
 
     def unanswered(self) -> set[str]:
         return self._call_ids() - {message["toolCallId"] for message in self.messages if message["role"] == "tool"}

@@ -59,6 +59,8 @@ class Pause(msgspec.Struct, frozen=True):
 
 
 class Kept(msgspec.Struct, frozen=True):
+    first_run: str
+    """The run that began the record."""
     v: int = FORMAT
     pause: Pause | None = None
     results: list[JsonObject] = []

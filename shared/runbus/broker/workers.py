@@ -18,6 +18,7 @@ from runbus.broker.wire import Message
 _PING_SECONDS = 0.5
 _MOST_UNANSWERED_PINGS = 20
 _NO_RESPONDERS = 503
+_ENVELOPE_BYTES = 200
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -53,6 +54,10 @@ _decode_report = msgspec.json.Decoder(Report).decode
 class WorkerLine:
     def __init__(self, connection: Connection, namespace: str) -> None:
         self.connection, self._namespace = connection, namespace
+
+    @property
+    def largest_body(self) -> int:
+        return self.connection.max_body - _ENVELOPE_BYTES
 
     async def find(self, tool: str) -> Found | None:
         try:

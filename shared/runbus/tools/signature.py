@@ -9,6 +9,8 @@ import msgspec
 from runbus.protocol import JsonObject
 from runbus.tools.spec import ToolContext
 
+_NOTE_FACTS = ("description", "gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
+
 
 class Signature:
     """Raises TypeError or NameError for a function that a model could not call."""
@@ -33,7 +35,14 @@ class Signature:
 
     def bind(self, arguments: JsonObject, context: ToolContext) -> dict[str, Any]:
         """Raises `msgspec.ValidationError`. It is lenient because JSON Schema takes 2.0 as an integer."""
-        values = msgspec.convert(arguments, self._shape, strict=False, dec_hook=_pydantic_value)
+        # A null that is the default is left to be one, since `text: str = None` is a common way to write it.
+        fields = self.schema["properties"]
+        given = {
+            name: value
+            for name, value in arguments.items()
+            if value is not None or fields.get(name, {}).get("default", ...) is not None
+        }
+        values = msgspec.convert(given, self._shape, strict=False, dec_hook=_pydantic_value)
         return msgspec.structs.asdict(values) | dict.fromkeys(self._context_names, context)
 
 
@@ -42,7 +51,18 @@ def _described(hint: Any) -> Any:
     if get_origin(hint) is not Annotated:
         return hint
     kind, *notes = get_args(hint)
-    return Annotated[kind, *(msgspec.Meta(description=note) if isinstance(note, str) else note for note in notes)]
+    return Annotated[kind, *(meta for note in notes for meta in _as_meta(note))]
+
+
+def _as_meta(note: Any) -> list[msgspec.Meta]:
+    """Also reads pydantic's `Field`. A note that is not understood is refused: it may be a limit."""
+    if isinstance(note, str | msgspec.Meta):
+        return [msgspec.Meta(description=note) if isinstance(note, str) else note]
+    facts = {name: value for name in _NOTE_FACTS if (value := getattr(note, name, None)) is not None}
+    inner = [meta for each in getattr(note, "metadata", ()) for meta in _as_meta(each)]
+    if not (facts or inner):
+        raise TypeError(f"{note!r} cannot be put in a schema; use msgspec.Meta")
+    return [msgspec.Meta(**facts), *inner]
 
 
 def _pydantic_schema(kind: type[Any]) -> JsonObject:

@@ -11,6 +11,7 @@ from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
 from runbus.errors import ServiceError, error_from_dict
+from runbus.protocol import encode
 from runbus.runtime.logs import log
 from runbus.runtime.tasks import Tasks
 from runbus.tools import Outcome, frames
@@ -61,7 +62,7 @@ class Link:
 
     async def send(self, frame: Frame) -> None:
         with suppress(ConnectionClosed):
-            await self._socket.send(msgspec.json.encode(frame), text=True)
+            await self._socket.send(encode(frame), text=True)
 
     async def close(self) -> None:
         await self._socket.close()

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -29,8 +28,6 @@ RECONNECT = Backoff(first=0.1, cap=30.0)
 _PATH = "/api/v1/workers"
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 _PATIENCE = 15.0
-_STEADY_SECONDS = 5.0
-"""A link that ends sooner counts as a failure to connect, so that a server which drops each one is not hammered."""
 
 
 class Worker:
@@ -139,7 +136,6 @@ class Worker:
     async def _keep_linked(self) -> None:
         failures = 0
         while True:
-            began = time.monotonic()
             try:
                 async with asyncio.timeout(_PATIENCE):
                     link = await self._open()
@@ -150,7 +146,7 @@ class Worker:
                 self._linked.set()
                 log.info("worker.registered", worker=self.name, tools=list(self._tools))
                 await link.spent.wait()
-                failures = 0 if time.monotonic() - began > _STEADY_SECONDS else min(failures, 3)
+                failures = 0
             failures += 1
             await asyncio.sleep(RECONNECT.delay(failures))
 

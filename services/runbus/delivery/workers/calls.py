@@ -15,7 +15,6 @@ from runbus.tools.outcome import MOST_RESULT_BYTES, Failure, failed, succeeded
 WORKERS = Gauge("runbus_workers", "Tool workers that are registered with this replica.")
 CALLS = Counter("runbus_worker_calls", "Calls sent to workers, by OK, CANCELLED, LOST or their code.", ["outcome"])
 
-_ENVELOPE_BYTES = 200
 _decode_invoke = msgspec.json.Decoder(Invoke).decode
 
 
@@ -56,7 +55,7 @@ class WorkerCalls:
         if result.id not in self.running:
             return
         if result.ok:
-            outcome = succeeded(result.result, min(MOST_RESULT_BYTES, self._line.connection.max_body - _ENVELOPE_BYTES))
+            outcome = succeeded(result.result, min(MOST_RESULT_BYTES, self._line.largest_body))
             outcome = msgspec.structs.replace(outcome, truncated=outcome.truncated or result.truncated)
         else:
             error = result.error or Failure()
