@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from runbus.broker import formats
+from runbus.broker import formats, views
 from runbus.broker.broker import Broker
 from runbus.broker.requests import Submission
 from runbus.broker.results import Result
@@ -102,6 +102,9 @@ class Retries:
         try:
             kept = formats.read(_decoder, await broker.inputs.get(run.key.path, failure.input))
             thread = (await broker.threads.read(run.key.thread_key)).thread
+            if thread and thread.turn(run.key.run):  # its result is out, and a verifier's read settles the rest
+                await broker.asks.ask(views.READ_THREAD, views.AboutThread(run.owner, run.thread_id))
+                thread = (await broker.threads.read(run.key.thread_key)).thread
             if thread and _has_run(thread, failure.in_place.run_id):
                 self.skipped[_DONE] += 1
                 return
@@ -136,7 +139,7 @@ def _request(failure: Failure, kept: KeptInput, thread: Thread | None) -> tuple[
 
 def _has_gone_on(thread: Thread, run_id: str, sent: list[JsonObject], *, appends: bool) -> bool:
     history = thread.history
-    if any(turn.run_id != run_id for turn in thread.head.queue) or next(reversed(history.runs), run_id) != run_id:
+    if thread.head.queue or next(reversed(history.runs), run_id) != run_id:
         return True
     sent_ids, arrivals = {message["id"] for message in sent}, list(zip(history.messages, history.arrivals, strict=True))
     # What the failed run said arrived together with its input. Any other message came from elsewhere.

@@ -54,8 +54,9 @@ def as_json(value: object) -> str:
 
 def write(stream: TextIO, *parts: tuple[str, Style], end: str = "\n") -> None:
     coloured = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    encoding = stream.encoding or "utf-8"  # the stream that a progress bar puts in place has none
     for text, style in parts:
-        text = harmless(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+        text = harmless(text).encode(encoding, "backslashreplace").decode(encoding)
         stream.write(f"\x1b[{_CODES[style]}m{text}\x1b[0m" if style and coloured else text)
     stream.write(end)
     stream.flush()

@@ -68,14 +68,16 @@ class NatsTransport:
                 _, admission = await self._submit(request)
                 stack.callback(admission.cancel)
                 admission.add_done_callback(lambda _: reader.wake())
+            wait = 0.0  # at first, because a cursor at a run's end has nothing to wait for
             while not reader.ended:
                 if admission and admission.done():
                     admission.result()  # raises a refusal that came late
-                if page := await reader.read(_QUIET_SECONDS):
+                if page := await reader.read(wait):
                     for offset, event in enumerate(page.events, page.offset):
                         yield Event(msgspec.json.decode(event), offset)
                 elif self._broker.connection.connected.is_set():
                     yield None
+                wait = _QUIET_SECONDS
 
     async def status(self, run: Identity) -> views.RunView:
         return await self._broker.lookups.run(run)
