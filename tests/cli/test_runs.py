@@ -22,7 +22,9 @@ def test_json_output_is_a_recording_that_check_accepts(runbus, tmp_path):
 def test_an_agents_text_cannot_drive_the_terminal(runbus):
     attack = "\x1b]0;title\x07\x1b[2J\rover"
     outputs = [runbus("run", "echo", attack, "--thread", "escapes"), runbus("history", "escapes"), runbus("history")]
-    outputs += [runbus("run", "script", "", "--props", json.dumps({"fail": attack})), runbus("errors")]
+    outputs.append(runbus("run", "script", "", "--props", json.dumps({"fail": attack}), "--thread", "escapes"))
+    runbus("history", "escapes")  # a read settles the run, result and all
+    outputs.append(runbus("errors"))
     for done in outputs:
         assert "\\u001b[2J" in done.out + done.err
         assert not {"\x1b", "\x07", "\r"} & set(done.out + done.err)

@@ -177,13 +177,15 @@ def _lines(file: BinaryIO, limits: Limits) -> Iterator[tuple[int, bytes]]:
 
 @contextmanager
 def _appending(path: Path, notebook: _Notebook) -> Iterator[Callable[[dict[str, Any]], None]]:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"--out needs a file that can be read back, and {path} is not one.")
     try:
         file = path.open("a+b")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
     with file:
         file.seek(0)
-        for number, line in enumerate(file if path.is_file() else (), 1):
+        for number, line in enumerate(file, 1):
             if not line.endswith(b"\n") and b'{"line":'.startswith(line[:8]):  # a kill cut it short
                 file.truncate(file.seek(-len(line), os.SEEK_END))
             elif line.strip():

@@ -25,8 +25,8 @@ def check(file: str, /, *, json: Json = False) -> int:
         show_json({"valid": True, "index": None, "rule": None, "events": len(events), "ended": verdict.ended})
     else:
         show(f"Valid: {count(len(events), 'event')}.", "green")
-        if not verdict.ended:
-            note("The stream stops without RUN_FINISHED or RUN_ERROR.", "yellow")
+    if not verdict.ended:
+        note("The stream stops without RUN_FINISHED or RUN_ERROR." if events else "There are no events.", "yellow")
     return 0
 
 

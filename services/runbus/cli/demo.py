@@ -137,8 +137,8 @@ class _Tour:
         events, error = await _show(killed_midway())
         result = events[-1].get("result") or {}
         _claim(not error and result["attempts"] == 2, f"The new host took the run up after {pause:.1f} s.")
-        first, *rest = result["writtenBy"]
-        _claim(first == self.host.process.pid and first not in rest, "The finished step was not run again.")
+        first, *_, last = result["writtenBy"]
+        _claim(first == self.host.process.pid != last, "The finished step was not run again.")
         said = [message["content"] for message in (await self.web.thread("report")).messages[1:]]
         _claim(said == list(REPORT), "The half-written sentence was taken back: the thread has each one once.")
 

@@ -48,7 +48,7 @@ async def weather(run: Run) -> dict[str, object]:
 async def refund(run: Run) -> dict[str, bool]:
     if not run.resume:
         await type_out(run, "Order A-17 can be refunded.")
-        call = {"toolName": "refund", "arguments": {"order": "A-17", "amount": 42}}
+        call = {"runbus": {"kind": "approval", "tool": "refund", "arguments": {"order": "A-17", "amount": 42}}}
         run.interrupt("Refund 42 for order A-17?", reason="tool_call", response_schema=_APPROVAL, metadata=call)
     approved = run.resume[0].status == "resolved" and run.resume[0].payload["approved"]
     await type_out(run, "The refund is on its way." if approved else "Nothing was refunded.")

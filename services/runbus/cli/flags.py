@@ -12,8 +12,8 @@ from runbus.cli.known_settings import check_file
 from runbus.runtime.settings import Settings, variable_for
 
 Command = Callable[..., Any]
-Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for scripts.")]
-Yes = Annotated[bool, Parameter(name=["--yes", "-y"], help="Go ahead without asking.")]
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for scripts.", show_default=False)]
+Yes = Annotated[bool, Parameter(name=["--yes", "-y"], help="Go ahead without asking.", show_default=False)]
 
 
 def with_settings(

@@ -25,12 +25,11 @@ def put(interrupt: JsonObject) -> JsonObject:
     """Returns the `resume` entry. Raises EOFError if the input ends first."""
     describe(interrupt)
     schema = interrupt.get("responseSchema") or {}
-    properties = schema.get("properties") or {}
-    if "approved" in properties:
+    properties, required = schema.get("properties") or {}, schema.get("required", ())
+    if "approved" in properties and set(required) <= {"approved"}:
         return answered(interrupt, {"approved": terminal.confirm("Approve?")})
     if not properties:
         return answered(interrupt, _value("Answer", schema, required=True))
-    required = schema.get("required", ())
     values = {name: _value(name, part, required=name in required) for name, part in properties.items()}
     return answered(interrupt, {name: value for name, value in values.items() if value is not None})
 

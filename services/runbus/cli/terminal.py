@@ -72,7 +72,7 @@ def note(text: str, style: Style = "dim", end: str = "\n") -> None:
 
 def show_json(value: object) -> None:
     text = as_json(value)
-    show(text if sys.stdout.encoding.lower() == "utf-8" else json.dumps(json.loads(text)))
+    show(text if sys.stdout.encoding.lower() == "utf-8" else json.dumps(json.loads(text), separators=(",", ":")))
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

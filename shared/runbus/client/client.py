@@ -31,15 +31,20 @@ class _Patience:
     """Paces the tries during one outage, and gives up when it has lasted too long."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._since, self.failures = seconds, 0.0, 0
+        self._seconds, self._since, self._failures = seconds, 0.0, 0
+
+    def renew(self, *, progress: bool) -> None:
+        """The server answered. Only progress makes the next try come quickly again."""
+        self._since = 0.0
+        if progress:
+            self._failures = 0
 
     async def bear(self, error: ServiceError) -> None:
-        if not self.failures:
-            self._since = time.monotonic()
-        self.failures += 1
+        self._since = self._since or time.monotonic()
+        self._failures += 1
         if isinstance(error, StoreFull) or time.monotonic() - self._since >= self._seconds:
             raise error
-        await asyncio.sleep(_BACKOFF.delay(self.failures))
+        await asyncio.sleep(_BACKOFF.delay(self._failures))
 
 
 class Client:
@@ -169,7 +174,7 @@ class Client:
             try:
                 async with aclosing(self._transport.events(run, after, request)) as events:
                     async for event in events:
-                        patience.failures = 0
+                        patience.renew(progress=event is not None)
                         if event is not None:
                             after, request, ending = event.offset, None, event if event.is_ending else None
                             yield event

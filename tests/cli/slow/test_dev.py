@@ -11,6 +11,7 @@ from runbus.cli.nats_server import find_nats_server
 from runbus.client import SyncClient
 from runbus.errors import AccessError, ConfigError
 from tests.cli.shell import wait_for_output
+from tests.models.fake_provider import FakeProvider, Say
 from tests.stack import free_port, wait_until
 from tests.stack.processes import ROOT
 
@@ -40,11 +41,13 @@ def test_dev_reloads_recovers_from_a_broken_edit_and_keeps_its_data(offline, tmp
     with SyncClient(dev.url) as client:
         assert client.run("hello", "World", thread_id="kept").text == "Hello, World!"
         app.write_text(source + "\n1 / 0\n")
+        wait_for_output(dev, "ZeroDivisionError")
         wait_for_output(dev, "The app did not load")
-        assert "ZeroDivisionError" in dev.output()
         waiting = client.start("hello", "again")
         app.write_text(source.replace("Hello", "Howdy"))
         assert client.wait(waiting.thread_id, waiting.run_id).text == "Howdy, again!"
+        next(child for child in psutil.Process(dev.pid).children() if "delivery" in child.cmdline()).kill()
+        assert len(client.thread("kept").messages) == 2  # once delivery has been started again
     assert "Another `runbus dev` is using" in offline("dev", "--port", 0, "--nats-port", 0).err
     children, secret = psutil.Process(dev.pid).children(recursive=True), (tmp_path / ".runbus/secret_key").read_text()
     dev.signal(signal.SIGINT)
@@ -75,6 +78,39 @@ def test_dev_checks_credentials_once_they_are_set_and_adds_an_assistant(offline,
     )
     assert "crashed on purpose" in offline("run", "crash", "Hi", "--url", dev.url, "--token", offline.KEY).err
     wait_for_output(dev, "Traceback")
+
+
+SHOP = """
+from pathlib import Path
+from runbus.agents import App
+from runbus.assistant import Assistant
+from runbus.tools import tool
+
+@tool(safety="write")
+def refund(order: str, amount: int) -> str:
+    "Refund an order."
+    Path("refunded").write_text(f"{order} {amount}")
+    return "Done."
+
+app = App()
+app.add("shop", Assistant("openai:any", tools=[refund]))
+"""
+
+
+def test_an_assistants_question_and_approval_are_put_to_the_terminal(offline, tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text(SHOP)
+    with FakeProvider() as provider:
+        provider.script(Say(calls=[("c1", "refund", '{"order": "A-17"}')]), Say("Refunded."))
+        for name, value in provider.environment().items():
+            monkeypatch.setenv(name, value)
+        terminal = offline.in_terminal("run", "shop", "Refund it.", "--url", start_dev(offline, "shop.py").url)
+        terminal.answer("amount:", "42")
+        terminal.expect('tool: "refund"')
+        terminal.expect('arguments: {"order":"A-17","amount":42}')
+        assert not (tmp_path / "refunded").exists()
+        terminal.answer("Approve?", "y")
+        terminal.expect("Refunded.")
+    assert (tmp_path / "refunded").read_text() == "A-17 42"
 
 
 def test_a_taken_port_is_named(offline):
