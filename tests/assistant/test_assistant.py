@@ -191,6 +191,12 @@ async def test_decisions_and_calls_are_logged_recorded_and_counted_without_their
         assert REGISTRY.get_sample_value(f"runbus_tool_{metric}_total", {"agent": "counted"} | labels) == 1
 
 
+def test_a_tools_series_exist_before_its_first_call():
+    Assistant("openai:m", worker_tools=["far"]).on_added("fresh")
+    labels = {"agent": "fresh", "tool": "far", "outcome": "OUTCOME_UNKNOWN"}
+    assert REGISTRY.get_sample_value("runbus_tool_calls_total", labels) == 0
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -190,6 +190,19 @@ async def test_a_worker_moves_to_another_replica_while_it_finishes_a_call_on_the
             assert codes(await stream.rest()) == ["OK"]
 
 
+async def test_replacing_workers_under_load_neither_loses_nor_repeats_a_write(stack, caller):
+    backends = [Backend(stack.url, str(number)) for number in range(5)]
+    for backend in backends:
+        backend.release.set()
+    async with backends[0].worker.running():
+        runs = asyncio.gather(*(caller.run("far", request_body(do(*["hold"] * 30))) for _ in range(4)))
+        for backend in backends[1:]:
+            async with backend.worker.running():
+                await eventually(lambda backend=backend: backend.begun.qsize() or runs.done())
+        assert [codes(events) for events in await runs] == [["OK"] * 30] * 4
+    assert sum(backend.begun.qsize() for backend in backends) == 120
+
+
 async def test_a_write_whose_host_is_killed_is_not_sent_again(stack, caller, backend):
     (host,) = stack.all("host")
     async with caller.open("far", request_body(do("hold"))) as stream:

@@ -13,6 +13,7 @@ from runbus.assistant.calls import Equipment, OnDenied
 from runbus.assistant.conversation import Budget, Conversation
 from runbus.assistant.journey import Journey
 from runbus.assistant.skills import Skills
+from runbus.assistant.telemetry import expect_calls
 from runbus.assistant.toolbox import Toolbox
 from runbus.errors import ConfigError
 from runbus.models import Endpoint, Model
@@ -72,6 +73,10 @@ class Assistant:
             _checked("max_total_tokens", max_total_tokens, Count | None),
         )
         self.defaults = {"resumable": True, **self.journey.declared}
+
+    def on_added(self, name: str) -> None:
+        for tool in self._equipment.toolbox.names:
+            expect_calls(name, tool)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

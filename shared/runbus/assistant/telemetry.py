@@ -4,8 +4,9 @@ from prometheus_client import Counter, Histogram
 
 from runbus.agents import Run
 from runbus.runtime.logs import log
-from runbus.runtime.metrics import LATENCY_BUCKETS
+from runbus.runtime.metrics import LATENCY_BUCKETS, RETRIES
 from runbus.tools import Verdict
+from runbus.tools.outcome import CODES
 
 UNKNOWN_TOOL = "-"
 """The `tool` label where the model made a name up."""
@@ -14,6 +15,26 @@ _TOOL = ["agent", "tool"]
 CALLS = Counter("runbus_tool_calls", "Results that the model was given, by OK or their code.", [*_TOOL, "outcome"])
 DURATION = Histogram("runbus_tool_call_seconds", "Time that a tool ran, with retries.", _TOOL, buckets=LATENCY_BUCKETS)
 DECISIONS = Counter("runbus_tool_decisions", "What the gates decided.", [*_TOOL, "gate", "decision"])
+_DECISIONS = {
+    "arguments": ("invalid", "ask", "deny"),
+    "state": ("deny",),
+    "guard": ("ask", "deny"),
+    "policy": ("allow", "ask", "deny"),
+    "approval": ("allow", "deny"),
+}
+
+
+def expect_calls(agent: str, tool: str) -> None:
+    """Create each series at zero: `increase()` misses a first call whose series starts at one."""
+    DURATION.labels(agent, tool)
+    CALLS.labels(agent, UNKNOWN_TOOL, "FUNCTION_NOT_FOUND")
+    for outcome in ("OK", "CANCELLED", *CODES):
+        CALLS.labels(agent, tool, outcome)
+    for gate, decisions in _DECISIONS.items():
+        for decision in decisions:
+            DECISIONS.labels(agent, tool, gate, decision)
+    for code in ("HANDLER_ERROR", "TOOL_TIMEOUT", "TOOL_UNAVAILABLE"):
+        RETRIES.labels("host", code)
 
 
 def note_decision(run: Run, tool: str, call_id: str, verdict: Verdict) -> None:

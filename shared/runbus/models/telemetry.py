@@ -41,7 +41,7 @@ def expect_calls(endpoint: Endpoint) -> None:
             RETRIES.labels("host", entry.code)
     for direction in ("input", "output"):
         TOKENS.labels(*labels_of(endpoint), direction)
-    for metric in (FALLBACKS, COMPACTIONS, BREAKER_OPEN):
+    for metric in (FALLBACKS, COMPACTIONS, BREAKER_OPEN, DURATION, FIRST_OUTPUT):
         metric.labels(*labels_of(endpoint))
 
 

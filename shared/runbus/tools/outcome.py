@@ -11,7 +11,7 @@ MOST_RESULT_BYTES = 512 * 1024
 MOST_DEPTH = 64
 """Of arguments and results. It leaves room for the events and records that carry them."""
 _LONGEST_MESSAGE = 2000
-_CODES = frozenset(
+CODES = frozenset(
     {
         "FUNCTION_NOT_FOUND",
         "HANDLER_ERROR",
@@ -56,5 +56,5 @@ def succeeded(result: object, most: int = MOST_RESULT_BYTES) -> Outcome:
 
 def failed(code: str, message: str | None = None, *, retryable: bool | None = None) -> Outcome:
     """A code that is not one of a tool's becomes HANDLER_ERROR, so that codes can label metrics."""
-    error = RunbusError(message, code=code if code in _CODES else "HANDLER_ERROR", retryable=retryable)
+    error = RunbusError(message, code=code if code in CODES else "HANDLER_ERROR", retryable=retryable)
     return Outcome(False, error=Failure(error.code, error.message[:_LONGEST_MESSAGE], error.retryable))

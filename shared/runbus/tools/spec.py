@@ -1,5 +1,6 @@
 """What is known about a tool wherever it runs, and what it is told about a call."""
 
+import secrets
 from typing import Annotated, Any, Literal
 
 import jsonschema
@@ -52,7 +53,7 @@ class ToolContext(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     caller: str = "backend"
     """`user`, `guest` or `backend`."""
     claims: dict[str, Any] = {}
-    idempotency_key: str = ""
+    idempotency_key: str = msgspec.field(default_factory=secrets.token_hex)
     """The same on every try of one call, on whichever host."""
     agent: str = ""
     thread_id: str = ""

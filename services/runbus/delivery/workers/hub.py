@@ -12,10 +12,11 @@ from runbus.broker.workers import Order, Report, WorkerInfo, WorkerLine
 from runbus.delivery import metrics
 from runbus.delivery.access.identity import bearer, is_one_of
 from runbus.delivery.api import PREFIX, Desk, refusal
-from runbus.delivery.workers.calls import WORKERS
+from runbus.delivery.workers.calls import CALLS, WORKERS
 from runbus.delivery.workers.session import Session
 from runbus.errors import AccessError, RunbusError, ServiceError
 from runbus.runtime.metrics import NO_AGENT, count_error
+from runbus.tools.outcome import CODES
 
 SOCKET_OPTIONS: dict[str, Any] = {"ws_ping_interval": 5.0, "ws_ping_timeout": 15.0, "ws_per_message_deflate": False}
 
@@ -28,6 +29,8 @@ class Hub:
         self._line.serve(self._on_order, self._registered)
         desk.service.notes["workers"] = lambda: len(self._registered())
         WORKERS.set_function(lambda: len(self._registered()))
+        for outcome in ("OK", "CANCELLED", "LOST", *CODES):
+            CALLS.labels(outcome)
 
     async def drain(self) -> None:
         """Send the workers elsewhere, and wait for the calls that they are running."""
