@@ -22,6 +22,7 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runbus.broker.broker import Broker
+from runbus.broker.connection import Unavailable
 from runbus.delivery import metrics
 from runbus.delivery.access.identity import Identities
 from runbus.delivery.access.origins import Origins, cors_headers, preflight_headers
@@ -188,6 +189,10 @@ class Api:
             await self._router(scope, receive, send_with_cors)
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:  # the drain is over
+            if not started and scope["type"] == "http":
+                await refusal(Unavailable("This server is shutting down. Try again."))(scope, receive, send_with_cors)
+            raise
         except Exception as problem:
             error = self._explain(problem, scope)
             if scope["type"] == "websocket":

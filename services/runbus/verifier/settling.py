@@ -57,6 +57,8 @@ async def settle(run: HeldRun, broker: Broker, settings: VerifierSettings) -> No
     assert ledger.ending is not None
     error, now = error_of(ledger.ending), time.time()
     past = PastRun(turn.digest, turn.request_seq, ledger.status, error.code if error else None)
+    if run.rebuilt:  # its request may be parked for hours, and must come back soon if we get no further
+        await broker.tickets.unpark(turn.ticket)
     await _publish_result(run, broker, past.code)
     if ledger.request.overrides.reply_to:
         await send_reply(
@@ -81,7 +83,10 @@ async def settle(run: HeldRun, broker: Broker, settings: VerifierSettings) -> No
     await broker.requests.drop_payload(run.letter)
     if ledger.progress.slot:
         broker.tickets.ack(ledger.progress.slot)
-    broker.tickets.ack(turn.ticket)
+    if run.rebuilt:
+        await broker.tickets.ack_surely(turn.ticket)
+    else:
+        broker.tickets.ack(turn.ticket)
 
 
 async def _publish_result(run: HeldRun, broker: Broker, code: str | None) -> None:

@@ -17,7 +17,8 @@ Agent = Callable[[Run], Awaitable[Any] | AsyncIterator[Any]]
 """An async function or async generator of a `Run`, or an object that can be called like one.
 
 Such an object may also have `defaults` (a dict of options), `check_options(options)`, which raises `ConfigError` for
-options that it cannot honour, and `lifespan()`, an async context manager that is open while the host serves.
+options that it cannot honour, `on_added(name)`, and `lifespan()`, an async context manager that is open while the host
+serves.
 """
 A = TypeVar("A", bound=Agent)
 
@@ -79,6 +80,8 @@ class App:
         if check := getattr(agent, "check_options", None):
             check(checked)
         self.agents[name] = Registered(name, agent, checked)
+        if on_added := getattr(agent, "on_added", None):
+            on_added(name)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Any]:

@@ -24,7 +24,11 @@ class Tickets:
 
     async def ack_surely(self, ticket: str) -> None:
         """For a message that must not come back."""
-        await self._connection.persist(lambda: self._connection.request(ticket, b"+ACK"), patience=30)
+        await self._confirmed(ticket, b"+ACK")
+
+    async def unpark(self, ticket: str) -> None:
+        """From now on the message comes back after the ack wait, unless it is kept or acked."""
+        await self._confirmed(ticket, b"+WPI")
 
     def keep(self, ticket: str) -> None:
         """Restart the ack wait. This also ends a `park`."""
@@ -36,6 +40,9 @@ class Tickets:
 
     def wake(self, ticket: str) -> None:
         self._connection.publish(ticket, b"-NAK")
+
+    async def _confirmed(self, ticket: str, word: bytes) -> None:
+        await self._connection.persist(lambda: self._connection.request(ticket, word), patience=30)
 
 
 class Queue:

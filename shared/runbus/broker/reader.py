@@ -124,7 +124,7 @@ class Reader:
         reading can go on.
         """
         loop = asyncio.get_running_loop()
-        if (page := await self._next_page()) is None and wait:
+        if (page := await self._next_page()) is None and wait and not self.ended:
             now = loop.time()
             self._check_at = self._check_at or now + self._patience
             self._waiter = loop.create_future()

@@ -68,7 +68,7 @@ class AddMessages(AboutThread, frozen=True):
     messages: list[JsonObject]
 
 
-READ_THREAD = Ask("thread", AboutThread, ThreadView)
+READ_THREAD = Ask("thread", AboutThread, ThreadView, timeout=8)
 DELETE_THREAD = Ask("delete-thread", AboutThread, bool, timeout=30)
 ADD_MESSAGES = Ask("add-messages", AddMessages, bool)
 ERASE_OWNER = Ask("erase-owner", Question, bool, timeout=300)
