@@ -18,14 +18,15 @@ _LABEL_FIELDS = ("code", "type", "status", "reason", "error_code", "quotaId", "b
 _MESSAGE_FIELDS = ("message", "error", "detail", "raw", "retryDelay", "title")
 
 # Each pattern is matched against "package.Class" for every class that an exception inherits from.
-_SDKS = "(openai|anthropic|groq|cohere|ollama|litellm|mistralai|google|pydantic_ai)"
+_SDKS = "(openai|anthropic|groq|cohere|ollama|litellm|mistralai|google|pydantic_ai|langchain_core|langchain_openai)"
 _NO_CONNECTION = re.compile(
-    rf"{_SDKS}\.(APIConnectionError|ModelConnectionError|ModelRequestTimeout)"
+    rf"{_SDKS}\.(APIConnectionError|ModelConnectionError|ModelRequestTimeout|ModelTimeoutError)"
+    rf"|{_SDKS}\.(IncompleteStreamError|StreamChunkTimeoutError)"
     r"|http(x|core)2?\.(TimeoutException|NetworkError|RemoteProtocolError|ProxyError|DecodingError)"
     r"|aiohttp\.Client(Connection|Payload)Error|requests\.(ConnectionError|Timeout|ChunkedEncodingError)"
 )
 _SDK_FAILURE = re.compile(
-    rf"{_SDKS}\.(APIError|ApiError|ResponseError|SDKError|ModelAPIError|ContentFilter(FinishReason)?Error)"
+    rf"{_SDKS}\.(APIError|ApiError|ResponseError|SDKError|Model(API)?Error|ContentFilter(FinishReason)?Error)"
 )
 _HTTP_FAILURE = re.compile(r"httpx2?\.HTTPStatusError|aiohttp\.ClientResponseError|(requests|urllib)\.HTTPError")
 _MODEL_URL = re.compile(r"/(completions|messages|responses|embeddings|models|api/chat|api/generate)\b")
@@ -34,6 +35,8 @@ _MISSING_KEY = re.compile(
     r"|set the `\w+_api_key` environment variable",
     re.IGNORECASE,
 )
+_STATUS_IN_TEXT = re.compile(r"(?:status_code:|Error code:) ([45]\d\d)\b")
+_LABEL_IN_TEXT = re.compile(r"""["'](?:code|type|status)["']: ?["']([\w.-]+)""")
 _QUOTED_KEY = re.compile(r"((?:key|token)(?: provided| is)? ?[:=] ?)[^\s,\"']+|[\w-]*\*{3,}[\w-]*", re.IGNORECASE)
 
 
@@ -66,11 +69,27 @@ def classify_response(status: int | None, body: object, headers: Mapping[str, st
     return _judge(status, body, headers or {})[0]
 
 
+def classify_text(text: str) -> RunbusError | None:
+    """Our error for a provider's failure of which only the text is left, as in another server's RUN_ERROR."""
+    text = text[:_MAX_WORDS]
+    status = _STATUS_IN_TEXT.search(text)
+    body = {"message": text, "code": _LABEL_IN_TEXT.findall(text)}
+    verdict, by_status_alone = _judge(int(status[1]) if status else None, body, {})
+    return None if by_status_alone and not status else verdict
+
+
 def _find(error: BaseException) -> tuple[BaseException, RunbusError] | None:
     for candidate in _causes(error, set()):
         if verdict := _classify_one(candidate):
+            verdict.retried = verdict.retried or any(map(_sdk_has_retried, _causes(error, set())))
             return candidate, verdict
     return None
+
+
+def _sdk_has_retried(error: BaseException) -> bool:
+    """The `openai` and `anthropic` SDKs number their retries in a header of the request."""
+    headers = getattr(vars(error).get("request"), "headers", None)
+    return isinstance(headers, Mapping) and headers.get("x-stainless-retry-count", "0") != "0"
 
 
 def _causes(error: BaseException, seen: set[int]) -> Iterator[BaseException]:
@@ -108,7 +127,7 @@ def _classify_answer(error: BaseException, from_sdk: bool) -> RunbusError | None
     headers = getattr(response, "headers", None) or getattr(error, "headers", None) or {}
     body = getattr(error, "body", None) or getattr(error, "details", None) or _text_of(response)
     if from_sdk and status is None:
-        body = [body or str(error), {"type": type(error).__name__}]
+        body = [body or str(error), {"type": [cls.__name__ for cls in type(error).__mro__]}]
     verdict, by_status_alone = _judge(status, body or (str(error) if from_sdk else ""), headers)
     if not from_sdk and by_status_alone and not verdict.retryable:
         # A 404 from the agent's own order service is no missing model.

@@ -13,9 +13,9 @@ _BY_EXACT_LABEL = {
     "QUOTA_EXCEEDED": r"insufficient(quota|balance|credits?|funds)|billing\w*|\w*spendlimit\w*|budgetexceeded"
     r"|paymentrequired\w*|\w+per(day|month)\w*",
     "CONTEXT_LENGTH": "contextlengthexceeded|exceedcontextsizeerror|stringabovemaxlength|requesttoolarge"
-    r"|tokenslimitreached|(model)?contextwindowexceeded\w*",
+    r"|tokenslimitreached|(model)?contextwindowexceeded\w*|contextoverflowerror",
     "CONTENT_FILTERED": r"contentfilter\w*|contentpolicyviolation|responsibleaipolicyviolation|moderationblocked"
-    "|prohibitedcontent|safety|blocklist|spii|recitation|refusal|datainspectionfailed",
+    "|prohibitedcontent|safety|blocklist|spii|recitation|refusal|modelrefusalerror|datainspectionfailed",
     "MODEL_NOT_FOUND": r"modelnotfound\w*|deploymentnotfound|modeldecommissioned|invalidmodel|unknownmodel",
     "PROVIDER_UNAVAILABLE": r"\w*overloaded\w*|toolusefailed|outputparsefailed|insufficientsystemresource",
     "RATE_LIMIT": r"\w+per(minute|second)\w*",
@@ -43,7 +43,7 @@ _BY_MESSAGE = {
 _BY_VAGUE_LABEL = {
     "RATE_LIMIT": r"(model)?ratelimit\w*|resourceexhausted|throttlingexception|toomanyrequests\w*",
     "QUOTA_EXCEEDED": r"(model)?quotaexceeded\w*",
-    "LLM_AUTH": "permissionerror|permissiondenied|accessdeniedexception|modelauthenticationerror",
+    "LLM_AUTH": r"permissionerror|(model)?permissiondenied\w*|accessdeniedexception|modelauthenticationerror",
     "MODEL_NOT_FOUND": "notfounderror",
 }
 
@@ -76,7 +76,7 @@ def code_for_words(labels: list[str], message: str, has_hint: bool) -> str | Non
 def code_for_status(status: int | None, labels: list[str]) -> str:
     if status is None:
         # The request had been accepted, so the fault is the provider's unless it says otherwise.
-        refused = any(re.search("invalid|bad_?request", label, re.IGNORECASE) for label in labels)
+        refused = any(re.search("invalid(?!response)|bad_?request|rejected", label, re.IGNORECASE) for label in labels)
         return "PROVIDER_ERROR" if refused else "PROVIDER_UNAVAILABLE"
     return _BY_STATUS.get(status) or ("PROVIDER_UNAVAILABLE" if status >= 500 else "PROVIDER_ERROR")
 
