@@ -32,6 +32,7 @@ _SPECIAL: dict[str, Schema] = {
     "maxRequestBytes": _BYTES,
     "maxEventBytes": _BYTES,
     "maxRunBytes": _BYTES,
+    "userBytesPerDay": _BYTES,
     "store.size": _text(f"|{_QUANTITY}"),
     "volume.size": _text(_QUANTITY),
     "sampleRatio": {"type": "number", "minimum": 0, "maximum": 1},

@@ -33,6 +33,7 @@ limits:
   maxBacklog: null
   maxThreadQueue: null
   userRunsPerMinute: null
+  userBytesPerDay: null
   maxUserRuns: null
   maxUserReaders: null
 
