@@ -1,8 +1,9 @@
+import json
 import signal
 from itertools import pairwise
 
 from tests.oracle import judge
-from tests.stack import Caller, eventually, request_body, text_of, types_of
+from tests.stack import Caller, bare, eventually, request_body, text_of, types_of
 
 
 def words(stack, body):
@@ -139,3 +140,31 @@ async def test_a_full_host_takes_waiting_runs_only_as_room_comes(start, gate):
     assert statuses[1:] == ["queued"] * 4
     spans = sorted((*stack.times(body["runId"], "start"), *stack.times(body["runId"], "done")) for body in bodies)
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+
+async def test_a_run_whose_host_let_go_of_its_claim_before_starting_goes_to_another(start):
+    """What a host does when a slow verifier stores its claim only after another has told it to give up."""
+    stack = start(hosts=1)
+    async with Caller(stack.url) as http, bare(stack.nats_url) as nats:
+        orders, room = [], [10**6, []]
+
+        async def obey(message):
+            verifier, items, _ = json.loads(message.data)
+            for kind, key, claim, *_ in items:
+                orders.append(kind)
+                answer = ["Claim" if kind == "Offer" else "Decline", key, claim]
+                await nats.nats.publish(
+                    f"runbus.verify.{verifier}", json.dumps(["forgetful", [answer], [0, []]]).encode()
+                )
+
+        await nats.nats.subscribe("runbus.host.forgetful", cb=obey)
+
+        async def is_tried():
+            await nats.nats.publish(
+                "runbus.pulse", json.dumps({"host": "forgetful", "agents": ["inspect"], "room": room}).encode()
+            )
+            events = await http.run("inspect", body := request_body())
+            assert (types_of(events).count("RUN_STARTED"), text_of(events), words(stack, body)) == (1, "ok", ["start"])
+            return "Start" in orders
+
+        await eventually(is_tried)

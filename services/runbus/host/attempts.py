@@ -9,7 +9,7 @@ from runbus.agents import App, Run
 from runbus.agents.driver import HANDED_ON, drive
 from runbus.agents.surroundings import Surroundings
 from runbus.broker.broker import Broker
-from runbus.broker.link import Decline, Link, Offer, Parcel, Pulse, Room, Start, Stop, Taken
+from runbus.broker.link import Check, Decline, Item, Link, Offer, Parcel, Pulse, Room, Start, Stop, Taken
 from runbus.errors import CATALOGUE, AbortError, RunbusError
 from runbus.host import metrics
 from runbus.host.courier import Attempt, Courier
@@ -63,7 +63,9 @@ class Attempts:
             if isinstance(item, Offer):
                 self._consider(parcel.sender, item)
             elif (attempt := self.courier.attempts.get(item.claim)) is None:
-                continue
+                if isinstance(item, Start | Check):
+                    self.link.send(parcel.sender, Decline(item.key, item.claim))
+                self._discard(item)
             elif isinstance(item, Taken):
                 self.courier.on_taken(attempt, parcel.sender, item.number)
             elif isinstance(item, Stop):
@@ -73,6 +75,8 @@ class Attempts:
                 attempt.task = asyncio.create_task(self._perform(attempt, item))
                 self._tasks[attempt.task] = attempt
                 attempt.task.add_done_callback(self._on_done)
+            else:
+                self._discard(item)
 
     async def drain(self, seconds: float) -> None:
         """Take no more runs. Those here end, or are handed on between two steps, or else when time is up."""
@@ -96,6 +100,10 @@ class Attempts:
         deadline = self._loop.time() + seconds
         while self.courier.attempts and self._loop.time() < deadline:
             await asyncio.sleep(0.02)
+
+    def _discard(self, item: Item) -> None:
+        if isinstance(item, Start) and item.chunks:
+            self.courier.chores.start(self._broker.payloads.drop(item.chunks))
 
     def _consider(self, verifier: str, offer: Offer) -> None:
         has_room = self._busy < self._max_runs and self._counts[offer.agent] < self._share and not self._draining

@@ -50,7 +50,7 @@ class Courier:
     def __init__(self, broker: Broker, link: Link, max_linger: float) -> None:
         self._broker, self._link, self._max_linger = broker, link, max_linger
         self._loop = asyncio.get_running_loop()
-        self._uploads = Tasks()
+        self.chores = Tasks()
         self._heard: dict[str, float] = {}
         self._slots: dict[int, list[Attempt]] = {}
         self.attempts: dict[str, Attempt] = {}
@@ -131,7 +131,7 @@ class Courier:
                 )
             else:
                 attempt.in_flight, attempt.sent_at = Output(attempt.key, attempt.claim, attempt.number), float("inf")
-                self._uploads.start(self._upload(attempt, content))
+                self.chores.start(self._upload(attempt, content))
 
     async def _upload(self, attempt: Attempt, content: bytes) -> None:
         chunks = await self._broker.payloads.put(attempt.key.path, content)

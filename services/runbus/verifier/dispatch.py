@@ -85,6 +85,7 @@ class Dispatch:
         if len(content) > self._link.max_content:
             content, chunks = b"null", await self._broker.payloads.put(run.key.path, content)
         self._link.send(progress.host, Start(run.key, progress.claim, msgspec.Raw(content), chunks), len(content))
+        run.start_sent_at = time.monotonic()
 
     async def _start(self, run: HeldRun, claim: str, slot: str) -> None:
         now, started = time.time(), False

@@ -37,6 +37,7 @@ class HeldRun:
         self.doom: RunbusError | None = None
         """Why the run cannot go on, if part of it is no longer stored."""
         self.batch_in_hand: tuple[str, int] | None = None
+        self.start_sent_at = 0.0
         self.kept_at = self.confirmed_at = time.monotonic()
 
     @property

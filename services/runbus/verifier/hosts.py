@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from runbus.broker.broker import Broker
-from runbus.broker.link import Link, Offer, Pulse, Room, Stop
+from runbus.broker.link import Check, Link, Offer, Pulse, Room, Stop
 from runbus.broker.wire import Message
 from runbus.lifecycle.keys import RunKey
 
@@ -41,12 +41,19 @@ class OpenOffer:
 
     async def use(self) -> str | None:
         """The claim, if the host made it and it has not been used. The caller must start it or stop it."""
-        spent, self._spent = self._spent, True
-        return self._claim if not spent and await self._claimed else None
+        if self._spent:
+            return None
+        self._spent = True
+        try:
+            return self._claim if await self._claimed else None
+        finally:
+            self._hosts.close(self._claim)
 
     def withdraw(self) -> None:
         if not self._spent:
             self._spent = True
+            self._timer.cancel()
+            self._hosts.close(self._claim)
             self._hosts.stop(self._key, self._claim, "CANCELLED")
 
 
@@ -104,9 +111,15 @@ class Hosts:
 
     def answer(self, claim: str, *, claimed: bool) -> bool:
         """Returns whether the offer was still open."""
-        if offer := self._offers.pop(claim, None):
+        if offer := self._offers.get(claim):
             offer.hear(claimed=claimed)
         return offer is not None
+
+    def close(self, claim: str) -> None:
+        del self._offers[claim]
+
+    def check(self, key: RunKey, claim: str) -> None:
+        self._link.send(claim.partition(".")[0], Check(key, claim))
 
     def stop(self, key: RunKey, claim: str, code: str) -> None:
         self._link.send(claim.partition(".")[0], Stop(key, claim, code))

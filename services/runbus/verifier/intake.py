@@ -1,6 +1,7 @@
 """What hosts send: claims, and the batches that become the run log."""
 
 import time
+from functools import partial
 
 import msgspec
 
@@ -32,8 +33,8 @@ class Intake:
         for item in parcel.items:
             if isinstance(item, Output):
                 self._tasks.start(self._on_output(parcel.sender, item))
-            elif isinstance(item, Decline):
-                self._hosts.answer(item.claim, claimed=False)
+            elif isinstance(item, Decline) and not self._hosts.answer(item.claim, claimed=False):
+                self._tasks.start(self._runs.act(item.key, partial(self._take_back, item.claim)))
             elif isinstance(item, Claim) and not self._hosts.answer(item.claim, claimed=True):
                 self._tasks.start(self._on_repeated_claim(parcel.sender, item))
 
@@ -44,12 +45,19 @@ class Intake:
         log.info("run.released", agent=run.agent, run=run.key.path, reason=reason, attempt=run.ledger.progress.attempt)
         await self._dispatch.advance(run)
 
+    async def _take_back(self, claim: str, run: HeldRun) -> None:
+        """A host forgets a claim that the log still has only if it was told to drop it before the claim was stored."""
+        if _holds(run, claim):
+            await self._runs.write(run, run.ledger.take_back(time.time()))
+            await self._dispatch.advance(run)
+
     async def _on_repeated_claim(self, host: str, claim: Claim) -> None:
-        holds = False
+        holds, asked_at = False, time.monotonic()
 
         async def confirm(run: HeldRun) -> None:
             nonlocal holds
-            if holds := _holds(run, claim.claim):
+            # A claim that was repeated while we were sending its Start needs no second one.
+            if (holds := _holds(run, claim.claim)) and run.start_sent_at < asked_at:
                 await self._dispatch.send_start(run)
 
         await self._runs.act(claim.key, confirm)

@@ -49,10 +49,12 @@ class Watch:
                 self._broker.tickets.wake(run.turn.ticket)
 
     async def _confirm(self, run: HeldRun) -> None:
-        """The host speaks to another verifier, whose word that it has taken over we may have missed."""
+        """Either the host speaks to another verifier, whose word of that we missed, or it does not have the run."""
         last = await self._broker.log.last(run.key)
         if last is None or last.seq != run.seq:
             run.loaded = False
+        elif run.is_hosted:
+            self._hosts.check(run.key, run.ledger.progress.claim)
 
     async def _judge(self, run: HeldRun) -> None:
         ledger, now = run.ledger, time.time()

@@ -70,8 +70,8 @@ class Connection:
                 wire.write_now()
                 with suppress(nats.errors.Error, TimeoutError, OSError):
                     await wire.flush(1)
-            keeper.cancel()
-            await asyncio.wait([keeper])
+            while keeper.cancel():  # nats-py can swallow a cancellation while it connects
+                await asyncio.wait([keeper], timeout=0.1)
 
     def publish(
         self, subject: str, data: bytes = b"", reply: str = "", headers: Mapping[str, str] | None = None

@@ -7,6 +7,9 @@ Start  ───────────────────────▶ 
        ◀─────────────────────── Output     one batch in flight for each run
 Taken  ───────────────────────▶            once the batch is in the log
 Stop   ───────────────────────▶            whenever the claim no longer holds
+Check  ───────────────────────▶            about a run that has gone quiet
+
+A host answers a Start or a Check for a claim that it does not have with Decline.
 """
 
 import asyncio
@@ -62,11 +65,15 @@ class Taken(_Item, frozen=True):
     number: int
 
 
+class Check(_Item, frozen=True):
+    pass
+
+
 class Stop(_Item, frozen=True):
     code: str
 
 
-Item = Offer | Claim | Decline | Start | Output | Taken | Stop
+Item = Offer | Claim | Decline | Start | Output | Taken | Check | Stop
 
 
 class Room(msgspec.Struct, frozen=True, array_like=True):

@@ -114,6 +114,12 @@ class Ledger:
     def lose_host(self, now: float) -> Record:
         return self._conclude(Ending(ServiceError(code="HOST_LOST").to_event(), may_retry=True), [], now)
 
+    def take_back(self, now: float) -> Record:
+        """Undo a claim whose host never started the agent. That was no attempt, so any run may go to another host."""
+        self.status = after(self.status, Trigger.RELEASE)
+        self.progress = replace(self.progress, claim="", attempt=self.progress.attempt - 1, due_at=now)
+        return self._record([], progress=self.progress)
+
     def end(self, error: RunbusError) -> Record:
         return self._end(error.to_event(), [])
 
