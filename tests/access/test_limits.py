@@ -81,10 +81,10 @@ async def test_a_user_can_hold_only_so_many_streams(stack):
         await user.start("hold", body := request_body())
         async with AsyncExitStack() as streams:
             for _ in range(8):
-                await streams.enter_async_context(user.follow(body))
+                stream = await streams.enter_async_context(user.follow(body))
             assert limit_of(await user.get(path_of(body, "/events"))) == "max_user_readers"
             await user.cancel(body)  # Stop still works
-        assert (await user.events(body))[-1]["code"] == "CANCELLED"
+            assert (await stream.rest())[-1]["code"] == "CANCELLED"
 
 
 @pytest.mark.parametrize(

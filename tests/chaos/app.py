@@ -6,7 +6,9 @@ import os
 from pathlib import Path
 
 from runbus.agents import App, Run
+from runbus.assistant import Assistant
 from runbus.errors import AgentError, RateLimitError
+from runbus.tools import ToolContext, allow, tool
 
 LIMIT = 3
 app = App()
@@ -52,6 +54,20 @@ async def stepped(run: Run):
     await run.step("second", think, "second", idempotent=True)
 
 
+@tool(safety="read")
+async def look(ctx: ToolContext) -> str:
+    await asyncio.sleep(0.03)
+    return "found"
+
+
+@tool(safety="write")
+async def pay(ctx: ToolContext) -> str:
+    note(ctx.run_id, "pay")
+    await asyncio.sleep(0.03)
+    return "paid"
+
+
+app.add("assistant", Assistant("openai:m", tools=[look, pay], rules=[allow()]), attempts=5)
 app.add("plain", plain)
 app.add("stepped", stepped, resumable=True, attempts=5)
 app.add("limited", stepped, resumable=True, attempts=5, concurrency=LIMIT)

@@ -9,7 +9,8 @@ from nats.js.api import AckPolicy, ConsumerConfig
 from tests.oracle import judge
 
 ENDINGS = ("RUN_FINISHED", "RUN_ERROR")
-SAID = {"plain": ["plain"], "stepped": ["first", "second"], "limited": ["first", "second"]}
+CALLS = ["assistant", "tool", "tool"]
+SAID = {"plain": ["plain"], "stepped": ["first", "second"], "limited": ["first", "second"], "assistant": ["done"]}
 
 
 @dataclass
@@ -103,8 +104,10 @@ class Checker:
                 self.faults["a reader saw something else"].append(name)
             if not verdict["valid"]:
                 self.faults["the official client rejects it"].append(name)
-            expected = ["".join(f"{word}{index} " for index in range(5)) for word in SAID[run.agent]]
-            said = [each.get("content") for each in verdict["messages"][1:]]
+            expected = [" ".join(f"{word}{index}" for index in range(5)) for word in SAID[run.agent]]
+            said = [each.get("content", "").strip() for each in verdict["messages"][1:]]
+            if run.agent == "assistant":  # its calls and their two results come first
+                expected[:0] = said[:3] if [each["role"] for each in verdict["messages"][1:4]] == CALLS else CALLS
             if events[-1]["type"] == "RUN_FINISHED" and said != expected:
                 self.faults["the answer is not the undisturbed one"].append(name)
 

@@ -11,10 +11,24 @@ from tests.chaos.app import LIMIT
 from tests.chaos.checker import Checker
 from tests.chaos.faults import Cable, Faults
 from tests.chaos.traffic import Traffic
+from tests.models.fake_provider import FakeProvider, Say
 from tests.stack import Caller, Stack, bare, eventually
 
 HERE = Path(__file__).parent
 SEED, RUNS = int(os.environ.get("CHAOS_SEED", "1")), int(os.environ.get("CHAOS_RUNS", "2000"))
+
+
+def model(request):
+    if request.body["messages"][-1]["role"] == "tool":
+        return Say("".join(f"done{index} " for index in range(5)).strip())
+    return Say(calls=[("a", "look", "{}"), ("b", "pay", "{}")])
+
+
+@pytest.fixture
+def provider():
+    with FakeProvider() as provider:
+        provider.script(model)
+        yield provider.environment()
 
 
 async def play(stack, runs, cables=()):
@@ -46,8 +60,10 @@ async def play(stack, runs, cables=()):
             except (NatsError, TimeoutError):
                 return False
             held = [stack.metric(name) for name in ("runbus_runs_active", "runbus_host_runs", "runbus_readers")]
-            print("left:", queued, readers, held) if any([*queued, readers, *held]) else None
-            return not any([*queued, readers, *held]) or await asyncio.sleep(2)
+            if is_left := any([*queued, readers, *held]):
+                print("left:", queued, readers, held)
+                await asyncio.sleep(2)
+            return not is_left
 
         await eventually(nothing_is_left, 120)
         checker = Checker(traffic.runs, stack.notes(), LIMIT)
@@ -58,8 +74,8 @@ async def play(stack, runs, cables=()):
 
 
 @pytest.mark.timeout(1800)
-async def test_every_run_ends_exactly_once_whatever_fails(tmp_path):
-    with Stack(tmp_path, HERE / "app.py", nodes=3, drain=5, delivery_drain=1) as stack:
+async def test_every_run_ends_exactly_once_whatever_fails(tmp_path, provider):
+    with Stack(tmp_path, HERE / "app.py", nodes=3, drain=5, delivery_drain=1, **provider) as stack:
         cables = [Cable(broker) for broker in stack.brokers]
         stack.settings["nats_url"] = ",".join(cable.url for cable in cables)
         found, checker = await play(stack, RUNS, cables)
@@ -75,7 +91,7 @@ async def test_every_run_ends_exactly_once_whatever_fails(tmp_path):
         ("no-locks", {"two runs were active on a thread"}),
     ],
 )
-async def test_the_checker_finds_a_planted_bug(tmp_path, bug, symptoms):
-    with Stack(tmp_path, HERE / "app.py", PYTHONPATH=HERE / "planted", PLANTED_BUG=bug) as stack:
+async def test_the_checker_finds_a_planted_bug(tmp_path, provider, bug, symptoms):
+    with Stack(tmp_path, HERE / "app.py", PYTHONPATH=HERE / "planted", PLANTED_BUG=bug, **provider) as stack:
         found, _ = await play(stack, 150)
     assert symptoms <= found.keys()

@@ -31,12 +31,17 @@ class Traffic:
     async def drive(self, count, workers, is_done):
         async def work():
             while len(self.runs) < count or not is_done():
-                await self._one(random.Random(f"{self._seed}/{len(self.runs)}"))
+                number = len(self.runs)
+                try:
+                    async with asyncio.timeout(300):
+                        await self._one(number)
+                except TimeoutError:
+                    raise AssertionError(f"The run r{number} never ended.") from None
 
         await asyncio.gather(*(work() for _ in range(workers)))
 
-    async def _one(self, chance):
-        number = len(self.runs)
+    async def _one(self, number):
+        chance = random.Random(f"{self._seed}/{number}")
         options = {
             "onBusy": chance.choice(["enqueue"] * 8 + ["reject", "supersede"]),
             "history": "append",
@@ -46,7 +51,9 @@ class Traffic:
         text = "q" * 600_000 if chance.random() < 0.005 else "q"
         thread = f"t{number // 4}" if chance.random() < 0.5 else f"own{number}"
         body = request_body(text, thread=thread, run=f"r{number}", props=props, runbus=options)
-        self.runs.append(run := Seen(chance.choices(["plain", "stepped", "limited"], [10, 9, 1])[0], body))
+        self.runs.append(
+            run := Seen(chance.choices(["plain", "stepped", "limited", "assistant"], [8, 8, 1, 3])[0], body)
+        )
         run.accepted = await self._submit(run, chance)
         if run.accepted:
             run.cancelled = chance.random() < 0.1

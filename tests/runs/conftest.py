@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.stack import Caller, Stack, bare
@@ -6,7 +8,10 @@ from tests.stack import Caller, Stack, bare
 @pytest.fixture(scope="package")
 def stack(tmp_path_factory):
     """Two replicas of every service, shared by tests that leave them running."""
-    with Stack(tmp_path_factory.mktemp("stack"), keep_alive=0.2, disconnect_grace=1).start(2, 2, 2) as stack:
+    image = os.environ.get("NATS_IMAGE")
+    with Stack(tmp_path_factory.mktemp("stack"), image=image, keep_alive=0.2, disconnect_grace=1).start(
+        2, 2, 2
+    ) as stack:
         yield stack
 
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from runbus.cli.nats_server import find_nats_server
+
 ROOT = Path(__file__).parents[2]
 AGENTS = str(ROOT / "tests/stack/agents.py")
 # Ports come from below the range that the kernel hands out, so nothing takes one while its server restarts.
@@ -21,8 +23,9 @@ _PORTS = itertools.count(os.getpid() * 211)
 
 
 def nats_server():
-    """The version that NATS_SERVER names, or the newest that `make install` unpacked."""
-    return os.environ.get("NATS_SERVER") or str(ROOT / ".tools/nats-forky/usr/sbin/nats-server")
+    """The one that NATS_SERVER names, or the newest that `make test` unpacked, or the one that `runbus dev` finds."""
+    newest = ROOT / ".tools/nats-forky/usr/sbin/nats-server"
+    return str(newest) if newest.exists() and not os.environ.get("NATS_SERVER") else find_nats_server()
 
 
 def free_port():
@@ -132,6 +135,24 @@ class Broker(Process):
         return json.loads(fetch(f"http://127.0.0.1:{self.monitor_port}/{path}")[1])
 
 
+class ContainerBroker:
+    """A broker in a Docker engine, for tests that need nothing of it but its URL."""
+
+    alive = False  # there is no process of ours to signal or weigh
+
+    def __init__(self, image):
+        from testcontainers.nats import NatsContainer
+
+        self._container = NatsContainer(image).with_command("--jetstream").start()
+        self.url = self._container.nats_uri()
+
+    def wait_ready(self):
+        return self
+
+    def kill(self):
+        self._container.stop()
+
+
 class Service(Process):
     def __init__(self, kind, arguments, log, settings):
         self.kind, self.ops_port, self.port = kind, free_port(), free_port()
@@ -170,7 +191,7 @@ class Stack:
         stack.add("delivery", keep_alive=0.1).wait_ready()
     """
 
-    def __init__(self, directory, app=AGENTS, nodes=1, broker_config="", jetstream_config="", **settings):
+    def __init__(self, directory, app=AGENTS, nodes=1, broker_config="", jetstream_config="", image=None, **settings):
         self.directory, self.app, self.services = directory, str(app), []
         routes = [free_port() for _ in range(nodes)] if nodes > 1 else []
         listed = ", ".join(f"nats://127.0.0.1:{port}" for port in routes)
@@ -178,10 +199,9 @@ class Stack:
             f"cluster {{ name: test, listen: 127.0.0.1:{port}, no_advertise: true, routes: [{listed}] }}\n"
             for port in routes
         ]
-        self.brokers = [
-            Broker(directory, f"nats{n}", each + broker_config, jetstream_config)
-            for n, each in enumerate(clusters or [""])
-        ]
+        configs = enumerate(clusters or [""])
+        local = (Broker(directory, f"nats{n}", each + broker_config, jetstream_config) for n, each in configs)
+        self.brokers = [ContainerBroker(image)] if image else list(local)
         self.broker = self.brokers[0]
         self.nats_url = self.broker.url
         has_credentials = settings.keys() & {"api_keys", "jwt_secret", "jwks_url", "guests"}

@@ -114,6 +114,8 @@ class Admission:
             self.broker.requests.reply(
                 letter, {"threadId": identity.thread_id, "runId": identity.run_id, "status": status}
             )
+        if case.has_just_joined and status is Status.QUEUED and not letter.reply_subject:  # nobody waits to hear
+            await self.dispatch.pace(letter.agent)
 
     async def _join_thread(self, case: _Case, key: ThreadKey) -> None:
         threads, request = self.broker.threads, case.request

@@ -16,7 +16,7 @@ from runbus.verifier.admission import Admission
 from runbus.verifier.dispatch import Dispatch
 from runbus.verifier.hosts import Hosts
 
-_IN_HAND = 64  # for each queue: enough to keep the broker busy, and few enough that one agent's rush delays no other
+_IN_HAND = 24  # for each queue: enough to keep the broker busy, and few enough that one agent's rush delays no other
 
 
 class Agents:

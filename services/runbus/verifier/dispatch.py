@@ -4,7 +4,9 @@ A run keeps its ready message unacked until it is settled, so the broker's own c
 an agent to its `concurrency`, whatever crashes.
 """
 
+import asyncio
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 import msgspec
@@ -23,6 +25,7 @@ from runbus.verifier.held import HeldRun
 from runbus.verifier.hosts import Hosts, OpenOffer
 from runbus.verifier.runs import Runs
 
+_DEEP_BACKLOG, _PACE_SECONDS = 2000, 0.01
 _NO_HOST_PAUSE = 0.05
 _LOOK_AGAIN = 5.0  # seconds, for each run ahead in the thread, in case the wake-up is lost
 
@@ -37,12 +40,13 @@ class Dispatch:
     def __init__(self, broker: Broker, runs: Runs, hosts: Hosts, link: Link) -> None:
         self._broker, self._runs, self._hosts, self._link = broker, runs, hosts, link
         self._tickets = broker.tickets
+        self._pacers = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self.ready: dict[str, Queue] = {}
 
     def offer_directly(self, key: RunKey, agent: str, concurrency: int | None) -> OpenOffer | None:
         """A run may pass the ready queue by, unless that would overtake others or escape the count."""
         queue = self.ready.get(agent)
-        return self._hosts.offer(key, agent) if not concurrency and queue and queue.drained else None
+        return self._hosts.offer(key, agent) if not concurrency and queue and not queue.waiting else None
 
     async def advance(self, run: HeldRun, offer: OpenOffer | None = None, slot: str = "") -> None:
         """Do what is next for a run with no host: end it, start it, or have it delivered again when it matters."""
@@ -60,6 +64,12 @@ class Dispatch:
         if not run.seq:
             await self._runs.write(run, ledger.queue())
         await self._wait(run, slot)
+
+    async def pace(self, agent: str) -> None:
+        """Behind a deep backlog, admitting more starts nothing sooner and only takes time from other agents."""
+        if (queue := self.ready.get(agent)) and queue.waiting > _DEEP_BACKLOG:
+            async with self._pacers[agent]:
+                await asyncio.sleep(_PACE_SECONDS if queue.waiting > _DEEP_BACKLOG else 0)
 
     async def on_ready(self, message: Message) -> None:
         slot = message.reply
@@ -111,7 +121,7 @@ class Dispatch:
             return self._tickets.park(run.turn.ticket, progress.due_at - now)
         else:
             if queue := self.ready.get(run.agent):
-                queue.drained = False
+                queue.waiting += 1
             subject = self._broker.subject("ready", run.agent, run.key.owner)
             once = {"Nats-Msg-Id": f"{run.letter.id}-{progress.attempt}"}
             await self._broker.jetstream.store(subject, msgspec.json.encode(_Ready(FORMAT, run.key)), once)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from runbus.broker.connection import Connection
-from runbus.broker.jetstream import JetStream
+from runbus.broker.jetstream import JetStream, Ticket
 from runbus.broker.wire import Message
 from runbus.runtime.tasks import Tasks
 
@@ -49,8 +49,8 @@ class Queue:
     def __init__(self, jetstream: JetStream, stream: str, name: str, subject: str) -> None:
         self._jetstream, self._connection = jetstream, jetstream.connection
         self.stream, self.name, self._subject = stream, name, subject
-        self.drained = True
-        """Whether the last pull found nothing more waiting."""
+        self.waiting = 0
+        """About how many messages wait: what the last delivery said, and what its user has added since."""
         self._in_hand = 0
         self._changed = asyncio.Event()
 
@@ -69,6 +69,7 @@ class Queue:
     async def depth(self) -> tuple[int, int]:
         """How many messages are yet to be delivered, and how many are delivered but not acked."""
         info = await self._jetstream.call(f"CONSUMER.INFO.{self.stream}.{self.name}")
+        self.waiting = info["num_pending"]
         return info["num_pending"], info["num_ack_pending"]
 
     def nudge(self) -> None:
@@ -93,11 +94,11 @@ class Queue:
             nonlocal owed
             if message.reply:
                 self._in_hand += 1
-                self.drained = message.reply.endswith(".0")
+                self.waiting = Ticket.read(message.reply).pending
                 owed = max(owed - 1, 0)
                 tasks.start(work(message))
             elif message.status == 408:
-                self.drained, owed = True, 0
+                self.waiting = owed = 0
             if not owed:
                 self._changed.set()
 

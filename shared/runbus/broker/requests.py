@@ -75,6 +75,10 @@ class Letter:
         return header(self.headers, b"traceparent")
 
     @property
+    def reply_subject(self) -> str:
+        return header(self.headers, b"runbus-reply")
+
+    @property
     def id(self) -> str:
         """Unique even if the stream is made anew."""
         return f"{self.seq}-{int(self.stored_at)}"
@@ -172,7 +176,7 @@ class Requests:
 
     def reply(self, letter: Letter, answer: dict[str, Any]) -> None:
         """Answer on `Runbus-Reply`, unless that would have us publish where its sender could not."""
-        subject = header(letter.headers, b"runbus-reply")
+        subject = letter.reply_subject
         first, second, *_ = *subject.split(".", 2), ""
         if (
             len(subject) <= 512
