@@ -1,11 +1,16 @@
 """A run's `replyTo`: its answer, question or failure becomes an outbound message."""
 
 import msgspec
+from msgspec.structs import replace
 
 from runbus.broker.jetstream import JetStream
+from runbus.broker.outbound import MOST_MESSAGE_BYTES, Ending, Outbound
 from runbus.lifecycle.endings import error_of, interrupts_of
 from runbus.lifecycle.request import RunRequest
-from runbus.protocol import JsonObject
+from runbus.lifecycle.status import Status
+from runbus.protocol import JsonObject, check_depth
+
+_DEEPEST = 100
 
 
 async def send_reply(
@@ -17,11 +22,27 @@ async def send_reply(
     if reply_to is None or (error and error.kind == "abort"):
         return
     asked = [question.get("message") or question["reason"] for question in questions]
-    message = {
-        "channel": reply_to.channel,
-        "to": reply_to.to,
-        "text": error.message if error else "\n\n".join(filter(None, [said, *asked])),
-        "owner": identity.owner,
-        "idempotencyKey": f"reply-{request_id}",
-    }
-    await jetstream.store(f"{namespace}.send.{reply_to.channel}", msgspec.json.encode(message))
+    status = Status.FAILED if error else Status.INTERRUPTED if questions else Status.FINISHED
+    message = Outbound(
+        reply_to.to,
+        reply_to.channel,
+        error.message if error else "\n\n".join(filter(None, [said, *asked])),
+        idempotency_key=f"reply-{request_id}",
+        owner=identity.owner,
+        thread_id=identity.thread_id,
+        run=Ending(identity.run_id, status, ending.get("result"), error.to_dict() if error else None, questions),
+    )
+    most = min(MOST_MESSAGE_BYTES, jetstream.connection.max_body // 2)
+    await jetstream.store(f"{namespace}.send.{reply_to.channel}", _fitted(message, most))
+
+
+def _fitted(message: Outbound, most: int) -> bytes:
+    """The run's details go first, then the end of the text. The run itself still has all of it."""
+    assert message.run is not None
+    data = msgspec.json.encode(message)
+    if len(data) <= most and check_depth(data, _DEEPEST):
+        return data
+    message = replace(message, run=Ending(message.run.run_id, message.run.status, truncated=True))
+    while len(data := msgspec.json.encode(message)) > most and message.text:
+        message = replace(message, text=message.text[: len(message.text) * most // len(data) * 9 // 10])
+    return data

@@ -74,6 +74,11 @@ CALLS = Store("calls", "call.{owner}.{thread}.*", 0.015, "keep_events", config={
 QUOTAS = Store("quotas", "quota.{owner}", 0.004, "keep_events", config=_LATEST | {"discard": "old"})
 PROFILES = Store("profiles", "profile.{owner}", 0.01, config=_LATEST)
 AGENTS = Store("agents", "agent.*", 0.001, config=_LATEST)
+SENDS = Store("sends", "send.*", 0.005)
+OUTBOX = Store("outbox", "outbox.*.*.*.{owner}", 0.016)
+RECEIPTS = Store("receipts", "receipt.*.{owner}", 0.007, "keep_results", config=_LATEST | {"discard": "old"})
+CONTACTS = Store("contacts", "contact.{owner}", 0.0015, "keep_results", config=_LATEST | {"discard": "old"})
+CHANNELS = Store("channels", "channel.*", 0.0005, config=_LATEST | {"discard": "old"})
 
 STORES = (
     REQUESTS,
@@ -90,6 +95,11 @@ STORES = (
     QUOTAS,
     PROFILES,
     AGENTS,
+    SENDS,
+    OUTBOX,  # erased before RECEIPTS: whoever writes a receipt then looks whether its message is still there
+    RECEIPTS,
+    CONTACTS,
+    CHANNELS,
 )
 
 

@@ -1,0 +1,151 @@
+"""An outbound message as it is given, as it is kept, and how it stands. No I/O."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from runbus.errors import RequestError
+from runbus.lifecycle.keys import DEFAULT_OWNER, derive_id
+from runbus.lifecycle.options import Limits
+from runbus.lifecycle.request import Id, decode
+from runbus.lifecycle.status import Status
+from runbus.protocol import JsonObject
+
+MOST_MESSAGE_BYTES = 256 * 1024
+CHAT_THREAD = "chat"
+
+Standing = Literal["pending", "sent", "delivered", "read", "dead", "dropped"]
+
+
+class Chat(NamedTuple):
+    """One person on one channel. They are an owner, with one thread."""
+
+    channel: str
+    address: str
+
+    @property
+    def owner(self) -> str:
+        return f"channel:{self.channel}:{self.address.removeprefix('+')}"  # a phone number is written both ways
+
+
+class Ending(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """The run that a message reports on."""
+
+    run_id: str
+    status: Status
+    result: Any = None
+    error: JsonObject | None = None
+    interrupts: list[JsonObject] = []
+    truncated: bool = False
+
+
+class Outbound(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", forbid_unknown_fields=True):
+    to: Id
+    channel: str = ""
+    text: str = ""
+    template: JsonObject | None = None
+    idempotency_key: Id | None = None
+    owner: Id | None = None
+    thread_id: Id | None = None
+    run: Ending | None = None
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(self.channel, self.to)
+
+    @property
+    def whose(self) -> str:
+        return self.owner or (DEFAULT_OWNER if self.thread_id else self.chat.owner)
+
+    @property
+    def is_in_chat(self) -> bool:
+        return (self.whose, self.thread_id) == (self.chat.owner, CHAT_THREAD)
+
+
+class Letter(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A message in the outbox."""
+
+    v: int
+    id: str
+    message: Outbound
+    queued_at: float
+    round: int = 0
+    """How often an operator has sent it again."""
+    error: JsonObject | None = None
+    """Why it was given up."""
+
+    def payload(self) -> JsonObject:
+        """What a receiver is given: the same on every attempt of a round."""
+        message = self.message
+        head = {"type": "reply" if message.run else "message", "id": self.id, "timestamp": iso(self.queued_at)}
+        return {**head, "text": "", **msgspec.to_builtins(message), "owner": message.whose}
+
+
+class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a message stands. It outlives the letter, which is what makes a repeat harmless."""
+
+    v: int
+    id: str
+    channel: str
+    status: Standing
+    updated_at: float
+    round: int = 0
+    attempts: int = 0
+    parts: int = 0
+    """How many parts of a split message have gone."""
+    due_at: float = 0
+    error: JsonObject | None = None
+    sent_seq: int = 0
+    """Which stored copy of the letter was the one sent."""
+    letter: Letter | None = None
+    """Kept where the destination may yet report a failure."""
+
+
+class MessageView(msgspec.Struct, frozen=True, rename="camel"):
+    id: str
+    channel: str
+    status: Standing
+    attempts: int
+    updated_at: str
+    next_attempt_at: str | None
+    error: JsonObject | None
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> "MessageView":
+        due = iso(receipt.due_at) if receipt.status == "pending" and receipt.due_at else None
+        times = iso(receipt.updated_at), due
+        return cls(receipt.id, receipt.channel, receipt.status, receipt.attempts, *times, receipt.error)
+
+
+def parse_outbound(data: bytes, channel: str = "") -> Outbound:
+    """`channel` is the one that a subject names."""
+    if len(data) > MOST_MESSAGE_BYTES:
+        raise RequestError(f"A message can have at most {MOST_MESSAGE_BYTES:,} bytes.", code="TOO_LARGE")
+    message = decode(data, Outbound, Limits())
+    if channel and message.channel not in ("", channel):
+        raise RequestError(f"The message names another channel than its subject's, {channel}.")
+    if not (channel or message.channel):
+        raise RequestError("A message needs a `channel`.")
+    if not (message.text.strip() or message.template or message.run):
+        raise RequestError("A message needs `text` or a `template`.")
+    return msgspec.structs.replace(message, channel=channel or message.channel)
+
+
+def salvage(data: bytes, channel: str) -> Outbound:
+    """What can be kept of a message that is not valid: its start, and enough to say whose it is."""
+    try:
+        found = decode(data, dict[str, Any], Limits())
+    except RequestError:
+        found = {}
+    to, owner = (each[:512] if isinstance(each, str) else None for each in map(found.get, ("to", "owner")))
+    return Outbound(to or "-", channel, data[:4096].decode(errors="replace"), owner=owner or None)
+
+
+def id_of(message: Outbound, seed: str) -> str:
+    """`seed` stands in for a missing idempotency key."""
+    return "msg_" + derive_id(message.whose, message.chat.owner, message.idempotency_key or [seed])
+
+
+def iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
