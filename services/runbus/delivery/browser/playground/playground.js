@@ -22,7 +22,10 @@ let total = 0;
 const drawEvents = paced(() => {
   const list = byId("events");
   const follows = list.scrollHeight - list.scrollTop - list.clientHeight < 40;
-  setChildren(list, rows.map((row) => (row.element ??= eventRow(row))));
+  setChildren(
+    list,
+    rows.map((row) => (row.element ??= eventRow(row))),
+  );
   setText(byId("count"), total ? total.toLocaleString("en") : "");
   if (follows) list.scrollTop = list.scrollHeight;
 });
@@ -45,14 +48,21 @@ function addEvents(events) {
 
 /** @param {AgUiEvent} event */
 function gistOf({ delta, code, toolCallName, stepName, name, content, snapshot, outcome, role, runId }) {
-  const gist = delta ?? code ?? toolCallName ?? stepName ?? name ?? content ?? snapshot ?? outcome?.type ?? role ?? runId;
+  const gist =
+    delta ?? code ?? toolCallName ?? stepName ?? name ?? content ?? snapshot ?? outcome?.type ?? role ?? runId;
   return (typeof gist === "string" ? gist : (JSON.stringify(gist) ?? "")).slice(0, LONGEST_GIST);
 }
 
 /** @param {Row} row */
 function eventRow({ first, count, gist }) {
   const type = h("b", { "data-type": first.type }, first.type);
-  const summary = h("summary", {}, type, count > 1 && h("i", {}, `×${count.toLocaleString("en")}`), h("span", {}, gist));
+  const summary = h(
+    "summary",
+    {},
+    type,
+    count > 1 && h("i", {}, `×${count.toLocaleString("en")}`),
+    h("span", {}, gist),
+  );
   const body = h("pre");
   return h("li", {}, h("details", { toggle: () => setText(body, exactly(first)) }, summary, body));
 }
@@ -102,7 +112,10 @@ async function refresh() {
     const keyOf = (/** @type {any} */ failure) => failure.time + failure.runId;
     failures = new Map(latest.map((each) => [keyOf(each), failures.get(keyOf(each)) ?? failureRow(each)]));
     setChildren(byId("failures"), [...failures.values()]);
-    setText(byId("trouble"), agents.length ? "" : "No agent is registered yet. The terminal says whether the app loaded.");
+    setText(
+      byId("trouble"),
+      agents.length ? "" : "No agent is registered yet. The terminal says whether the app loaded.",
+    );
   } catch (error) {
     setText(byId("trouble"), /** @type {Error} */ (error).message);
   }

@@ -1,12 +1,12 @@
 // <runbus-chat agent="support">: finds out who is calling and which thread is theirs, and joins the parts together.
 
-import { Runbus, newId } from "./client.js";
+import { Runbus, RunbusError, newId } from "./client.js";
 import { Conversation, asFailure } from "./conversation.js";
 import { paced } from "./dom.js";
 import { Shelf } from "./shelf.js";
 import { View } from "./view.js";
 
-/** @import {Options, RunbusError, Token} from "./client.js" */
+/** @import {Options, Token} from "./client.js" */
 /** @import {Remedies} from "./failures.js" */
 /** @import {Renderer} from "./messages.js" */
 
@@ -47,7 +47,7 @@ export class RunbusChat extends HTMLElement {
       reconnecting: this.#reconnecting,
       heading: this.getAttribute("heading") ?? "Assistant",
       placeholder: this.getAttribute("placeholder") ?? "Write a message",
-      hasKey: Boolean(this.#keys.get("model-key")),
+      hasKey: Boolean(this.#tab.get("model-key")),
       ownsThread: this.#ownsThread,
       renderer: this.#renderer,
     }),
@@ -83,7 +83,7 @@ export class RunbusChat extends HTMLElement {
     this.#draw();
   }
 
-  /** Send a message as if it had been typed. While the chat cannot send, it goes into the input. @param {string} text */
+  /** Send a message. While the chat cannot send, it goes into the input. @param {string} text */
   async send(text) {
     await this.#opened;
     if (this.#conversation?.phase === "idle") await this.#conversation.send(text);
@@ -140,7 +140,7 @@ export class RunbusChat extends HTMLElement {
     return new Shelf("localStorage", this.#url, this.#agent, this.#owner);
   }
 
-  get #keys() {
+  get #tab() {
     return new Shelf("sessionStorage", this.#url, this.#owner);
   }
 
@@ -166,7 +166,10 @@ export class RunbusChat extends HTMLElement {
   /** @param {AbortSignal} signal */
   async #open(signal) {
     signal.throwIfAborted();
-    if (!this.#agent) throw asFailure(new TypeError('<runbus-chat> needs an attribute such as agent="support".'));
+    if (!this.#agent) {
+      const message = '<runbus-chat> needs an attribute such as agent="support".';
+      throw new RunbusError({ code: "CONFIG", action: "none", message });
+    }
     const guests = new Shelf("localStorage", this.#url);
     const client = new Runbus(this.#url, {
       ...this.options,
@@ -193,7 +196,7 @@ export class RunbusChat extends HTMLElement {
       client,
       agent: this.#agent,
       threadId: this.getAttribute("thread-id") || threads.get("thread") || threads.set("thread", newId()),
-      shelf: new Shelf("sessionStorage", this.#url, this.#owner, "turns"),
+      shelf: this.#tab,
       forwardedProps: () => this.forwardedProps,
       onUnsent: (text) => this.#giveBack(text),
       onChange: (events) => {
@@ -247,12 +250,12 @@ export class RunbusChat extends HTMLElement {
   /** @returns {Promise<string>} */
   async #currentKey() {
     const given = typeof this.modelKey === "function" ? await this.modelKey() : this.modelKey;
-    return given || this.#keys.get("model-key") || "";
+    return given || this.#tab.get("model-key") || "";
   }
 
   /** @param {string} key */
   #saveKey(key) {
-    this.#keys.set("model-key", key);
+    this.#tab.set("model-key", key);
     if (key) this.#retry();
     this.#draw();
   }

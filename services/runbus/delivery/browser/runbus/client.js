@@ -28,9 +28,11 @@ const PREFIX = "/api/v1";
 const DEFAULTS = { reconnects: 10, backoffMs: 250, handshakeMs: 8000, silenceMs: 45_000 };
 const STEADY_MS = 2000; // a stream that lasted this long was a success, even if its run was silent
 const REJOIN = "runbus.rejoin";
+/** @type {Set<string>} Agents that refused `onDisconnect`. Asking each time would fill the operator's failure list. */
+const withoutOverrides = new Set();
 
 export class RunbusError extends Error {
-  /** @param {Record<string, any>} error As in a refusal's `error`. @param {{status?: number, cause?: unknown}} [more] */
+  /** @param {Record<string, any>} error As in a refusal. @param {{status?: number, cause?: unknown}} [more] */
   constructor(error, { status, cause } = {}) {
     super(error.message, { cause });
     this.name = "RunbusError";
@@ -108,11 +110,14 @@ export class Runbus {
         `/agents/${encodeURIComponent(agent)}`,
         { method: "POST", headers, body: JSON.stringify(body) },
       ]);
+    const address = `${this.#base} ${agent}`;
+    if (withoutOverrides.has(address)) return yield* post(input);
     try {
       yield* post({ ...input, runbus: { onDisconnect: "continue", ...input.runbus } });
     } catch (error) {
       if (!hasCode(error, "FORBIDDEN") || input.runbus?.onDisconnect) throw error;
       yield* post(input); // the agent allows no overrides; its disconnect grace still covers a reload
+      withoutOverrides.add(address);
     }
   }
 
@@ -139,7 +144,9 @@ export class Runbus {
       }
     } else {
       const interrupts = thread?.interrupts ?? [];
-      yield [{ type: "RUN_FINISHED", ...ids, ...(interrupts.length && { outcome: { type: "interrupt", interrupts } }) }];
+      yield [
+        { type: "RUN_FINISHED", ...ids, ...(interrupts.length && { outcome: { type: "interrupt", interrupts } }) },
+      ];
     }
   }
 
@@ -314,7 +321,7 @@ async function* answerTo(url, init, { fetch: send = fetch, handshakeMs, silenceM
     if (!response.headers.get("content-type")?.startsWith(String(init.headers.get("accept")))) throw refusal(502, "");
     const reader = response.body.getReader();
     const decoder = new TextDecoder();
-    for (let piece; !(piece = await within(silenceMs, reader.read())).done; ) {
+    for (let piece; !(piece = await within(silenceMs, reader.read())).done;) {
       yield decoder.decode(piece.value, { stream: true });
     }
   } finally {

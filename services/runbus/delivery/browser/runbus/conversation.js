@@ -39,7 +39,6 @@ export class Conversation {
   #isUnderWay = false;
   /** @type {Turn} */ #turn = { runId: "", said: [] };
   /** @type {Answer[]} */ #answers = [];
-  /** @type {Set<string>} Messages that were taken back, which the thread may still hold. */ #withdrawn = new Set();
   /** @type {() => Promise<void>} */ #retry = () => this.load();
 
   /** @param {Surroundings} surroundings */
@@ -53,8 +52,8 @@ export class Conversation {
     this.#retry = () => this.load();
     return this.#do("loading", async (signal) => {
       const thread = await client.thread(threadId, signal);
-      const messages = (this.transcript.messages = thread?.messages ?? []);
-      /** @type {Turn | undefined} */ const turn = shelf.get(threadId);
+      const messages = (this.transcript.messages = this.#standing(thread?.messages ?? []));
+      /** @type {Turn | undefined} */ const turn = shelf.get(`turn:${threadId}`);
       const isQueued = thread?.queuedRunIds.includes(turn?.runId ?? "");
       if (turn && !isQueued) {
         for (const message of missingFrom(messages, turn.said)) onUnsent(message.content);
@@ -69,9 +68,9 @@ export class Conversation {
         return;
       }
       this.interrupts = thread?.interrupts ?? [];
-      const isLatest = turn && !messages.slice(indexOf(messages, turn.lastInputId) + 1).some(isFromUser);
-      const run = isLatest && thread && (await client.status(threadId, turn.runId, signal));
-      if (run?.status === "failed") this.#fail(new RunbusError(run.error));
+      const [lastInput, ...later] = messages.slice(indexOf(messages, turn?.lastInputId));
+      const run = turn && lastInput && !later.some(isFromUser) && (await client.status(threadId, turn.runId, signal));
+      if (run && run.status === "failed") this.#fail(new RunbusError(run.error));
     });
   }
 
@@ -100,12 +99,15 @@ export class Conversation {
 
   /** Return the message that failed to its writer. */
   takeBack() {
+    const { shelf, threadId, onUnsent } = this.#around;
     const { said } = this.#turn;
+    const { id, content } = said[said.length - 1];
     const messages = this.transcript.messages;
-    for (const { id } of messages.splice(indexOf(messages, said[0].id))) this.#withdrawn.add(id);
-    for (const message of said) this.#around.onUnsent(message.content);
+    const withdrawn = messages.splice(indexOf(messages, id)).map((message) => message.id);
+    shelf.set(`withdrawn:${threadId}`, [...(shelf.get(`withdrawn:${threadId}`) ?? []), ...withdrawn]);
     this.transcript.messages = messages;
-    this.#remember({ runId: "", said: [] });
+    this.#remember({ runId: "", said: said.slice(0, -1) });
+    onUnsent(content);
     this.failure = null;
     this.#around.onChange([]);
   }
@@ -142,9 +144,7 @@ export class Conversation {
     /** @type {RunInput | undefined} */ let input;
     const prepare = async (/** @type {AbortSignal} */ signal) => {
       const thread = await client.thread(threadId, signal);
-      const stored = (thread?.messages ?? this.transcript.messages).filter(
-        ({ id, role }) => role !== "activity" && !this.#withdrawn.has(id),
-      );
+      const stored = this.#standing(thread?.messages ?? this.transcript.messages);
       const kept = isRepeat ? withoutUnfinished(stored, turn.lastInputId) : stored;
       const messages = [...kept, ...missingFrom(kept, turn.said)];
       const resume = turn.resume ?? thread?.interrupts.map(({ id }) => ({ interruptId: id, status: "cancelled" }));
@@ -227,9 +227,15 @@ export class Conversation {
     this.#retry = () => this.#start({ ...this.#turn, runId: newId() }, true);
   }
 
+  /** The thread holds a message that was taken back until the next run replaces it. @param {Message[]} messages */
+  #standing(messages) {
+    const withdrawn = new Set(this.#around.shelf.get(`withdrawn:${this.#around.threadId}`));
+    return messages.filter(({ id, role }) => role !== "activity" && !withdrawn.has(id));
+  }
+
   /** @param {Turn} turn */
   #remember(turn) {
-    this.#around.shelf.set(this.#around.threadId, (this.#turn = turn));
+    this.#around.shelf.set(`turn:${this.#around.threadId}`, (this.#turn = turn));
   }
 }
 
@@ -245,7 +251,9 @@ export function asFailure(error) {
  * @param {Message[]} messages @param {string} [lastInputId]
  */
 function withoutUnfinished(messages, lastInputId) {
-  const lastSettled = messages.findLastIndex((each) => each.id === lastInputId || each.role === "tool" || isFromUser(each));
+  const lastSettled = messages.findLastIndex(
+    (each) => each.id === lastInputId || each.role === "tool" || isFromUser(each),
+  );
   return indexOf(messages, lastInputId) < messages.length ? messages.slice(0, lastSettled + 1) : messages;
 }
 

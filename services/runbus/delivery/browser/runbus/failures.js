@@ -36,7 +36,12 @@ export function failureCard(failure, remedies) {
     advice && h("p", { class: "advice" }, advice),
   );
   const actions = h("div", { class: "actions" }, ...controls, h("code", { class: "code" }, failure.code));
-  return h("div", { class: `card failure ${failure.retryable ? "temporary" : "lasting"}`, part: "failure" }, words, actions);
+  return h(
+    "div",
+    { class: `card failure ${failure.retryable ? "temporary" : "lasting"}`, part: "failure" },
+    words,
+    actions,
+  );
 }
 
 /** @param {RunbusError} failure @param {Remedies} remedies @returns {Advice} */

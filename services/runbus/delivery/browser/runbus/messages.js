@@ -9,6 +9,7 @@ import { callsOf, textOf } from "./transcript.js";
 
 // A browser lays out a whole block again when it grows, so long text is cut into blocks.
 const BLOCK_LENGTH = 4000;
+const FAILED_RESULT = '{"ok":false'; // how the built-in assistant's results begin; AG-UI's event has no such flag
 
 export class MessageList {
   element = h("div", { class: "messages" });
@@ -36,7 +37,10 @@ export class MessageList {
       }
     });
     this.#rows = rows;
-    setChildren(this.element, Array.from(rows.values(), (row) => row.element));
+    setChildren(
+      this.element,
+      Array.from(rows.values(), (row) => row.element),
+    );
   }
 }
 
@@ -103,7 +107,7 @@ class Activity {
   draw(call, result, mood) {
     const unanswered = { running: "Running", asking: "Waiting for you", idle: "No result" }[mood];
     const outcome = result ? (result.error ?? textOf(result)) : "";
-    const state = result ? (result.error || outcome.startsWith('{"error"') ? "Failed" : "Done") : unanswered;
+    const state = result ? (result.error || outcome.startsWith(FAILED_RESULT) ? "Failed" : "Done") : unanswered;
     this.element.dataset.state = state;
     setText(this.#name, call.function.name);
     setText(this.#state, state);

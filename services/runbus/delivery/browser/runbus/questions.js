@@ -39,7 +39,11 @@ export function questionCard(interrupt, onAnswer) {
 
   const root = responseSchema ?? { type: "string" };
   const answer = fieldFor(root, root, "Your answer", true, 0);
-  const form = card("Your input is needed", [h("button", { class: "primary" }, "Submit"), skip("Skip")], answer.element);
+  const form = card(
+    "Your input is needed",
+    [h("button", { class: "primary" }, "Submit"), skip("Skip")],
+    answer.element,
+  );
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     resolve(answer.read());
@@ -74,7 +78,7 @@ function fieldFor(given, root, name, required, depth) {
   return { element: h("label", {}, label, control, hint), read };
 }
 
-/** `read` gives undefined for a field that was left empty. @param {any} schema @param {boolean} required @returns {Field} */
+/** An empty one reads as undefined. @param {any} schema @param {boolean} required @returns {Field} */
 function controlFor(schema, required) {
   const { type, default: preset } = schema;
   /** @type {unknown[] | undefined} */
@@ -109,7 +113,7 @@ function controlFor(schema, required) {
   return { element, read };
 }
 
-/** Looks through a local `$ref` and an "or null", as generated schemas have them. @param {any} given @param {any} root */
+/** Looks through a local `$ref` and an "or null". @param {any} given @param {any} root */
 function plainSchema(given, root) {
   const branches = given.anyOf?.filter((/** @type {any} */ branch) => branch.type !== "null");
   const schema = { ...(branches?.length === 1 && branches[0]), ...given };

@@ -43,9 +43,21 @@ export class View {
   #cards = h("div", { class: "cards" });
   #status = h("p", { class: "status", role: "status" });
   #announcer = h("p", { class: "unseen", "aria-live": "polite" });
-  #content = h("div", { class: "content" }, this.#empty, this.#messages.element, this.#notes, this.#cards, this.#status);
+  #content = h(
+    "div",
+    { class: "content" },
+    this.#empty,
+    this.#messages.element,
+    this.#notes,
+    this.#cards,
+    this.#status,
+  );
   // Not live: a screen reader would read every token. The announcer gives it each answer whole.
-  #log = h("div", { class: "log", role: "log", "aria-live": "off", "aria-label": "Conversation", tabindex: 0 }, this.#content);
+  #log = h(
+    "div",
+    { class: "log", role: "log", "aria-live": "off", "aria-label": "Conversation", tabindex: 0 },
+    this.#content,
+  );
   #input = h("textarea", { rows: 1, "aria-label": "Message", dir: "auto", enterkeyhint: "send" });
   #send = h("button", { class: "primary" }, "Send");
   #stop;
@@ -125,7 +137,10 @@ export class View {
 
     if (this.#wasBusy !== isBusy) {
       const answer = messages.slice(messages.findLastIndex(({ role }) => role === "user") + 1);
-      const said = answer.filter(({ role }) => role === "assistant").map(textOf).join(" ");
+      const said = answer
+        .filter(({ role }) => role === "assistant")
+        .map(textOf)
+        .join(" ");
       const asked = interrupts.length ? ["The assistant is waiting for your answer."] : [];
       const news = [said.slice(0, LONGEST_ANNOUNCEMENT), ...notes, ...asked];
       setText(this.#announcer, isBusy || failure ? "" : news.join(" "));
@@ -133,7 +148,8 @@ export class View {
     this.#wasBusy = isBusy;
     // A control that goes away must not take the keyboard's place in the page with it.
     if (focused instanceof HTMLElement && (!focused.isConnected || focused.hidden)) {
-      (/** @type {HTMLElement | null} */ (this.#cards.querySelector(".question")) ?? this.#input).focus();
+      const question = this.#cards.querySelector(".question");
+      (question instanceof HTMLElement ? question : this.#input).focus();
     }
     this.#scrollToEnd();
   }
