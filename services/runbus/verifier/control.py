@@ -82,7 +82,8 @@ class ControlDesk:
         inbox = connection.expect(lambda message: None if message.status else heard.set())
         try:
             connection.publish(self._broker.subject("readers"), key.path.encode(), inbox)
-            await asyncio.wait_for(heard.wait(), timeout)
+            async with asyncio.timeout(timeout):
+                await heard.wait()
         except TimeoutError:
             if not connection.connected.is_set():  # silence proves nothing then
                 raise Unavailable from None

@@ -5,7 +5,7 @@ import itertools
 import random
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -65,13 +65,12 @@ class Connection:
         try:
             yield
         finally:
-            wire = self._wire
-            if wire:
-                wire.write_now()
-                with suppress(nats.errors.Error, TimeoutError, OSError):
-                    await wire.flush(1)
-            while keeper.cancel():  # nats-py can swallow a cancellation while it connects
-                await asyncio.wait([keeper], timeout=0.1)
+            try:
+                if self._wire:  # in a task, because nats-py's flush can swallow a cancellation
+                    await asyncio.wait([asyncio.create_task(self._wire.finish_writing())])
+            finally:
+                while keeper.cancel():  # and so can its connect
+                    await asyncio.wait([keeper], timeout=0.1)
 
     def publish(
         self, subject: str, data: bytes = b"", reply: str = "", headers: Mapping[str, str] | None = None

@@ -176,7 +176,8 @@ class JetStream:
                 pull = msgspec.json.encode({"batch": wanted, "max_bytes": most, "expires": 2 * 10**9})
                 self.connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", pull, inbox)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), 3)
+                    async with asyncio.timeout(3):
+                        await done.wait()
         finally:
             unsubscribe()
             self.connection.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=inbox)

@@ -7,10 +7,12 @@ the only file that touches nats-py's private names, which is why pyproject.toml 
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 from nats.aio.client import Client
 from nats.aio.transport import TcpTransport
+from nats.errors import Error
 from nats.protocol import command
 
 _VERSION_LINE = b"NATS/1.0"
@@ -67,7 +69,12 @@ class Wire(Client):
     def send_unsubscribe(self, sid: int) -> None:
         self._send(command.unsub_cmd(sid, 0))
 
-    def write_now(self) -> None:
+    async def finish_writing(self) -> None:
+        self._write()
+        with suppress(Error, TimeoutError, OSError):
+            await self.flush(1)
+
+    def _write(self) -> None:
         outgoing, self._outgoing = self._outgoing, []
         if outgoing and self._transport and not self.lost.is_set():
             writer = cast(TcpTransport, self._transport)._io_writer
@@ -76,7 +83,7 @@ class Wire(Client):
 
     def _send(self, frame: bytes) -> None:
         if not self._outgoing:
-            self._soon(self.write_now)  # all that one turn of the loop sends leaves in one write
+            self._soon(self._write)  # all that one turn of the loop sends leaves in one write
         self._outgoing.append(frame)
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:

@@ -13,19 +13,19 @@ from msgspec.structs import replace
 
 from runbus.errors import AgentError, ProtocolError, RunbusError, ServiceError
 from runbus.lifecycle import interrupts
+from runbus.lifecycle.batches import check_ending, events_of
 from runbus.lifecycle.endings import ending_for, error_of, interrupts_of, trigger_of
 from runbus.lifecycle.history import History, after_stored, starting_state, with_additions, with_conversation
 from runbus.lifecycle.options import AgentOptions, Limits
 from runbus.lifecycle.records import FORMAT, Assignment, Batch, Ending, Progress, Record, StepNote
 from runbus.lifecycle.request import RunRequest
 from runbus.lifecycle.status import ENDED, Status, Trigger, after
-from runbus.protocol import Custom, JsonObject, RunStarted, StateSnapshot, Stream, decode_event, encode
+from runbus.protocol import Custom, JsonObject, RunStarted, StateSnapshot, Stream, encode
 from runbus.runtime.backoff import Backoff
 from runbus.runtime.traces import trace_id_in
 
 RETRY_EVENT = "runbus.attempt"
 _RETRY = Backoff(first=1.0, cap=30.0)
-_split_events = msgspec.json.Decoder(list[Raw]).decode
 
 
 class Ledger:
@@ -103,7 +103,7 @@ class Ledger:
             self._charge(batch)
             if batch.rewind:
                 self._feed([*map(Raw, self._stream.rollback(batch.rewind.messages, batch.rewind.state))], kept)
-            self._feed(_events_of(batch), kept)
+            self._feed(events_of(batch), kept)
         except RunbusError as error:
             return self._end(error.to_event(), kept)
         self._note(batch.steps, batch.memo, batch.usage)
@@ -210,7 +210,7 @@ class Ledger:
     def _conclude(self, ending: Ending, events: list[Raw], now: float) -> Record:
         """End the run or, if it may go on in another attempt, take it from its host."""
         try:
-            error = self._check_ending(ending.event)
+            error = check_ending(ending.event)
         except ProtocolError as refusal:
             self.refusals.append(refusal)
             return self._end(refusal.to_event(), events)
@@ -225,25 +225,6 @@ class Ledger:
         self.status = after(self.status, Trigger.RELEASE)
         self.progress = replace(self.progress, claim="", failures=failures, due_at=now + wait)
         return self._record(events, progress=self.progress)
-
-    def _check_ending(self, event: JsonObject) -> RunbusError | None:
-        if event.get("type") not in ("RUN_FINISHED", "RUN_ERROR"):
-            raise ProtocolError("A run must end with RUN_FINISHED or RUN_ERROR.")
-        if len(event) == 1 and event["type"] == "RUN_FINISHED":
-            return None
-        decode_event(encode(event | {"threadId": "", "runId": ""}))
-        try:
-            asked = interrupts_of(event)
-            for interrupt in asked:
-                interrupts.check_question(interrupt)
-            if len({interrupt["id"] for interrupt in asked}) < len(asked):
-                raise ValueError("two interrupts have the same id")
-            error = error_of(event)
-            if error and error.retry_after_seconds is not None:
-                error.retry_after_seconds = float(error.retry_after_seconds)
-        except (ValueError, TypeError, AttributeError) as problem:
-            raise ProtocolError(f"The run's ending is not valid: {problem}.") from None
-        return error
 
     def _completed(self, event: JsonObject) -> JsonObject:
         sent = self.request.input
@@ -277,28 +258,3 @@ class Ledger:
         record = Record(self.offset, self.status, events, FORMAT, self.records, streaming, self.taken, progress)
         self.records, self.offset = self.records + 1, record.end
         return record
-
-
-def _events_of(batch: Batch) -> list[Raw]:
-    """Our host sends one line of JSON with no start or ending in it. Anything else that claims to be one is checked."""
-    data = bytes(batch.events)
-    if b"\n" in data or b"\r" in data:
-        data = msgspec.json.format(data, indent=-1)
-    try:
-        events = _split_events(data)
-    except (msgspec.DecodeError, RecursionError) as problem:
-        raise ProtocolError(f"A batch's events are not a JSON array: {problem}.") from None
-    if b'"RUN_' in data and any(map(_is_run_event, events)):
-        raise ProtocolError("Only runbus starts and ends a run.")
-    return events
-
-
-class _Typed(msgspec.Struct):
-    type: Any = None
-
-
-def _is_run_event(event: Raw) -> bool:
-    try:
-        return msgspec.json.decode(event, type=_Typed).type in ("RUN_STARTED", "RUN_FINISHED", "RUN_ERROR")
-    except msgspec.DecodeError:
-        return False
