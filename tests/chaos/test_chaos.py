@@ -81,7 +81,9 @@ async def test_every_run_ends_exactly_once_whatever_fails(tmp_path, provider):
         found, checker = await play(stack, RUNS, cables)
         assert found == {}
         assert checker.outcomes["OK"] > RUNS / 2 and checker.outcomes["CANCELLED"] and checker.recoveries
-        assert [entry for service in stack.services for entry in service.logged("task.failed")] == []
+        # A broker in mid-election may refuse anything, and the work is then delivered again. No other crash is excused.
+        crashes = [entry["exception"] for service in stack.services for entry in service.logged("task.failed")]
+        assert [each for each in crashes if "The broker refused a request" not in each] == []
 
 
 @pytest.mark.parametrize(

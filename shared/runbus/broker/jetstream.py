@@ -13,7 +13,8 @@ from runbus.broker.wire import Message
 from runbus.errors import ServiceError
 
 _NO_MESSAGE, _NO_SEQUENCE, _DELETE_FAILED = 10037, 10043, 10057
-_WRONG_LAST_SEQUENCE, _WRITE_IN_FLIGHT = 10071, 10164
+_WRONG_LAST_SEQUENCE = 10071
+_PASSING = (10118, 10119, 10158, 10164)  # a stream or consumer is offline; the same id or subject is being written
 _STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL = 10077, 10023, 10002
 NO_STREAM, NO_CONSUMER = 10059, 10014
 _PAGE_MESSAGES, _PAGE_BYTES = 2000, 2 * 1024 * 1024
@@ -80,9 +81,11 @@ def _checked(message: Message) -> _Answer:
         return answer
     if error.err_code == _WRONG_LAST_SEQUENCE:
         raise Conflict
-    if error.err_code in (_STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL):
+    if error.err_code in (_SERVER_FULL, _ACCOUNT_FULL) or (
+        error.err_code == _STORE_FAILED and "maximum" in error.description
+    ):
         raise StoreFull(f"A store is full ({error.description}). Try again later.")
-    if error.code in (429, 503) or error.err_code == _WRITE_IN_FLIGHT:
+    if error.code in (429, 503) or error.err_code in _PASSING:
         raise Unavailable
     raise Refusal(error.err_code, error.description)
 
