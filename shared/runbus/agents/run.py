@@ -39,7 +39,7 @@ class Run:
         self.messages: list[JsonObject] = list(assignment.input["messages"])
         """The conversation as JSON, with the members that a newer AG-UI may have added. `input` has it typed."""
         self.caller = assignment.caller.kind
-        """`user`, `guest` or `backend`."""
+        """`user`, `guest`, `channel` or `backend`."""
         self.claims = assignment.caller.claims
         """What the caller's token says, verified."""
         self.deps = surroundings.deps

@@ -21,7 +21,7 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 class Caller(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     """What delivery has verified about a request. Whoever may publish to NATS is a backend."""
 
-    kind: Literal["backend", "user", "guest"] = "backend"
+    kind: Literal["backend", "user", "guest", "channel"] = "backend"
     owner: Id | None = None
     """Set where the credentials decide it; the body must then agree."""
     claims: dict[str, Any] = {}
@@ -140,7 +140,7 @@ def parse_request(body: bytes, agent: str, caller: Caller, seed: str, limits: Li
 
 def permit(request: RunRequest, options: AgentOptions) -> None:
     """Refuse what only a backend may ask for."""
-    if request.caller.kind == "backend":
+    if request.caller.kind in ("backend", "channel"):  # delivery writes a channel's requests itself
         return
     overrides = request.overrides
     if overrides.reply_to:
