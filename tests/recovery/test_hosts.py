@@ -168,3 +168,36 @@ async def test_a_run_whose_host_let_go_of_its_claim_before_starting_goes_to_anot
             return "Start" in orders
 
         await eventually(is_tried)
+
+
+async def test_a_host_that_has_started_a_run_ignores_a_late_withdrawal_of_its_claim(start, gate):
+    stack = start()
+    async with Caller(stack.url) as http, bare(stack.nats_url) as nats:
+        orders = await nats.nats.subscribe("runbus.host.*")
+        await nats.nats.flush()
+        async with http.open("hold", request_body(props={"gate": str(gate)})) as stream:
+            await stream.until("TOOL_CALL_ARGS")
+            offer = await orders.next_msg(30)
+            _, key, claim, _ = json.loads(offer.data)[1][0]
+            await nats.nats.publish(offer.subject, json.dumps(["slow", [["Withdraw", key, claim]]]).encode())
+            await nats.nats.flush()
+            await http.run("echo")
+            gate.touch()
+            assert text_of(await stream.rest()) == "half"
+
+
+async def test_no_agent_can_end_its_host_or_keep_it_from_ending(start):
+    stack = start(drain=0)
+    async with Caller(stack.url) as http:
+        assert (await http.run("unruly", request_body("exit")))[-1]["code"] == "AGENT_ERROR"
+        async with http.open("unruly", body := request_body("stay")) as stream:
+            await stream.until("TEXT_MESSAGE_END")
+            await http.cancel(body)
+            assert text_of(await http.run("echo")) == "You said: hi"
+    assert stack.all("host")[0].stop() == 0
+
+
+def test_a_lifespan_that_fails_stops_the_host_and_is_logged_without_its_secret(start):
+    host = start(0, 0, 0).add("host", LIFESPAN_FAILS="postgres://shop:hunter2@db")
+    assert host.process.wait(60) == 1
+    assert "ConnectionError" in host.logged("service.failed")[0]["exception"] and "hunter2" not in host.output()

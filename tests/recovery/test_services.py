@@ -87,7 +87,7 @@ async def test_a_broker_outage_longer_than_the_lease_only_pauses_runs(start, gat
         stack.broker.start() if how == "restart" else stack.broker.signal(signal.SIGCONT)
         gate.touch()
         assert text_of(await stream.rest()) == WHOLE
-        assert text_of(await http.run("echo")) == "You said: hi"
+        assert text_of(await http.run("pairs", request_body(props={"gate": str(gate)}))) == "half"  # by the ready queue
     assert len(stack.journal(body["runId"])) == 1
 
 
@@ -175,3 +175,17 @@ async def test_a_verifier_grows_streams_but_never_shrinks_one_below_what_it_hold
             stack.add("verifier", store_bytes=size).wait_ready()
             caps.append((await nats.jetstream.stream_info("RUNBUS_LOG")).config.max_bytes)
         assert caps[0] == caps[1] < caps[2] and await nats.count("RUNBUS_LOG") == 20
+
+
+async def test_a_run_id_is_still_known_when_its_thread_has_expired_before_its_events(start):
+    stack = start()
+    async with Caller(stack.url) as http, bare(stack.nats_url) as nats:
+        events = await http.run("brief", body := request_body("first"))
+
+        async def expired():
+            return not await nats.count("RUNBUS_THREADS")
+
+        await eventually(expired)
+        assert code_of(await http.post("/agents/brief", json=body | {"messages": []})) == (409, "RUN_CONFLICT")
+        assert await http.run("brief", body) == events
+        assert len(await nats.results(body, "runbus.results.*.finished.>")) == 1

@@ -177,3 +177,14 @@ async def test_a_run_with_no_answer_cancels_the_question(http):
     assert (await http.thread(asked))["interrupts"] == []
     assert code_of(await http.post("/agents/approve", json=answer(asked))) == (409, "INVALID_RESUME")
     assert (await http.run("approve", answer(asked, status="cancelled")))[-1]["result"] == []
+
+
+async def test_a_doubled_answer_does_not_answer_the_next_question_of_the_same_id(stack, http, gate):
+    await http.run("approve", asked := request_body("refund"))
+    first, double = (answer(asked, props={"gate": str(gate), "askAgain": True}) for _ in range(2))
+    for body in (first, double):
+        await http.start("approve", body)
+    gate.touch()
+    await http.events(double)
+    assert stack.journal(double["runId"]) == []
+    assert [each["id"] for each in (await http.thread(asked))["interrupts"]] == ["q"]

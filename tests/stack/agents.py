@@ -3,8 +3,9 @@
 import asyncio
 import json
 import os
+import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from runbus.agents import App, Run
@@ -13,6 +14,8 @@ from runbus.errors import AbortError, AgentError, RateLimitError
 
 @asynccontextmanager
 async def lifespan():
+    if "LIFESPAN_FAILS" in os.environ:
+        raise ConnectionError(os.environ["LIFESPAN_FAILS"])
     yield {"pool": "open"}
 
 
@@ -167,6 +170,19 @@ async def block(run: Run):
     await run.say("after")
 
 
+@app.agent("unruly")
+async def unruly(run: Run):
+    async def leave():
+        sys.exit(3)
+
+    if run.text == "exit":
+        await asyncio.create_task(leave())
+    while True:
+        with suppress(Exception, asyncio.CancelledError):
+            await run.say("Still here.")
+            await asyncio.sleep(0.05)
+
+
 @app.agent("approve")
 async def approve(run: Run):
     props = run.input.forwarded_props or {}
@@ -175,7 +191,7 @@ async def approve(run: Run):
         await gate(run)
     if props.get("fail"):
         raise AgentError("It broke.")
-    if not run.input.resume and run.text == "refund":
+    if (run.text == "refund" and not run.input.resume) or (run.resume and props.get("askAgain")):
         schema = {"type": "object", "properties": {"approved": {"type": "boolean"}}, "required": ["approved"]}
         run.interrupt("Refund?", id="q", response_schema=schema, expires_in=props.get("expiresIn"))
     return [[answer.interrupt.message, answer.payload] for answer in run.resume]

@@ -371,3 +371,182 @@ async def test_an_agent_that_never_awaits_is_held_back_by_emit():
 def test_a_bad_agent_is_refused_when_it_is_added(name, agent, options, named):
     with pytest.raises(ConfigError, match=named):
         App().add(name, agent, **options)
+
+
+async def test_an_agent_may_ask_in_mid_message_and_from_several_tasks():
+    async def speaks(run):
+        yield "One moment."
+        run.interrupt("Sure?")
+
+    async def asks_twice(run):
+        async def ask(question):
+            run.interrupt(question)
+
+        async with run.message():
+            await asyncio.gather(ask("This?"), ask("That?"))
+
+    for agent, questions in ((speaks, ["Sure?"]), (asks_twice, ["This?", "That?"])):
+        outcome = await run_agent(agent)
+        assert [each["message"] for each in outcome.interrupts] == questions
+        assert protocol.judge(outcome.events).valid
+
+
+async def test_a_failure_that_the_agent_retried_by_itself_is_not_tried_once_more():
+    tries = []
+
+    async def charge():
+        tries.append(1)
+        if len(tries) == 1:
+            raise RateLimitError
+
+    async def agent(run):
+        try:
+            await run.step("charge", charge)
+        except RateLimitError:
+            await run.step("charge", charge)
+        if run.attempt == 1:
+            raise RateLimitError
+
+    assert ((await run_agent(agent, options=RESUMABLE)).status, len(tries)) == ("finished", 2)
+
+
+async def test_concurrent_pipelines_get_their_own_results_and_state_whatever_their_order():
+    charged = []
+
+    async def agent(run):
+        async def charge(name) -> str:
+            charged.append(name)
+            await run.set_state({"padding": "x" * 100, "done": [*run.state.get("done", []), name]})
+            return name
+
+        async def pipeline(name, delay):
+            await asyncio.sleep(delay)
+            return await run.step("charge", charge, name)
+
+        first = run.attempt == 1
+        names = await asyncio.gather(pipeline("ana", 0.02 * first), pipeline("bob", 0.02 * (not first)))
+        if first:
+            raise RateLimitError
+        return names
+
+    outcome = await run_agent(agent, options=RESUMABLE)
+    assert (outcome.result, charged, outcome.state["done"]) == (["ana", "bob"], ["bob", "ana"], ["bob", "ana"])
+
+
+async def test_a_concurrent_step_whose_arguments_changed_is_not_taken_for_a_new_one(monkeypatch):
+    monkeypatch.setattr("runbus.agents.steps._CLAIMANT_SECONDS", 0.05)
+    charged = []
+
+    async def agent(run):
+        await asyncio.gather(run.step("charge", charged.append, run.attempt))
+        raise RateLimitError
+
+    assert ((await run_agent(agent, options=RESUMABLE)).error.code, charged) == ("OUTCOME_UNKNOWN", [1])
+
+
+async def test_a_retry_waits_for_sibling_steps_and_repeats_all_that_were_refused():
+    calls = []
+
+    async def agent(run):
+        async def work(name):
+            calls.append(name)
+            await asyncio.sleep(0.05 if name == "slow" else 0)
+            if name != "slow" and run.attempt == 1:
+                raise RateLimitError
+
+        await asyncio.gather(*(run.step("work", work, name) for name in ("a", "b", "c", "slow")))
+        return run.attempt
+
+    assert ((await run_agent(agent, options=RESUMABLE)).result, sorted(calls)) == (2, [*"aabbcc", "slow"])
+
+
+async def test_steps_that_gather_leaves_behind_end_with_the_run():
+    late = []
+
+    async def slow():
+        await asyncio.sleep(0.05)
+        late.append(1)
+
+    async def fail():
+        raise AgentError
+
+    async def agent(run):
+        await asyncio.gather(run.step("slow", slow), run.step("fail", fail))
+
+    await run_agent(agent)
+    await asyncio.sleep(0.1)
+    assert late == []
+
+
+async def test_a_hand_over_cannot_be_swallowed():
+    async def agent(run):
+        run.steps.draining = run.attempt == 1
+        return await asyncio.gather(run.step("one", int, "1"), return_exceptions=True)
+
+    assert (await run_agent(agent, options=RESUMABLE | {"attempts": 1})).result == [1]
+
+
+class Shop:
+    class SoldOut(AgentError):
+        def __init__(self, item):
+            super().__init__(f"No {item}.")
+            self.item = item
+
+
+async def test_a_replayed_exception_has_its_class_and_its_members():
+    caught = []
+
+    def reserve():
+        raise Shop.SoldOut("tea")
+
+    async def agent(run):
+        try:
+            await run.step("reserve", reserve)
+        except Shop.SoldOut as error:
+            caught.append((error.item, str(error), error.code))
+        if run.attempt == 1:
+            raise RateLimitError
+
+    await run_agent(agent, options=RESUMABLE)
+    assert caught == [("tea", "No tea.", "AGENT_ERROR")] * 2
+
+
+async def test_a_return_type_may_be_local_and_one_that_cannot_be_stored_is_refused_before_the_call():
+    calls = []
+
+    async def agent(run):
+        @dataclasses.dataclass
+        class Local:
+            n: int
+
+        def make() -> "Local":
+            return Local(1)
+
+        def ambiguous() -> Local | Order:
+            calls.append(1)
+
+        assert await run.step("make \ud800", make) == Local(1)
+        await run.step("ambiguous", ambiguous)
+
+    assert [(await run_agent(agent)).error.code for _ in range(2)] == ["SERIALIZATION"] * 2 and calls == []
+
+
+async def test_a_step_leaves_a_chunked_message_around_it_open():
+    async def agent(run):
+        await run.emit({"type": "TEXT_MESSAGE_CHUNK", "messageId": "m", "delta": "a"})
+        await run.step("quiet", int)
+        await run.emit({"type": "TEXT_MESSAGE_CHUNK", "delta": "b"})
+
+    assert (await run_agent(agent)).text == "ab"
+
+
+async def test_no_ending_or_roll_back_is_larger_than_a_reader_takes():
+    async def asks(run):
+        run.interrupt("x" * 9_000_000)
+
+    async def retries(run):
+        await run.say("half")
+        raise RateLimitError
+
+    outcomes = [await run_agent(asks), await run_agent(retries, "x" * 9_000_000, options=RESUMABLE)]
+    assert [each.error.code for each in outcomes] == ["TOO_LARGE"] * 2

@@ -109,4 +109,9 @@ def test_a_ledger_rebuilt_from_the_log_at_any_point_goes_on_exactly_as_the_first
             assert move(rebuilt) == log[-1] and rebuilt.assignment() == ledger.assignment()
         verdict = judge([json.loads(bytes(event)) for record in log for event in record.events])
         assert verdict.valid and verdict.ended
-        assert rebuilt.fold(History(), 0, at_head=True).messages == verdict.messages
+        assert rebuilt.fold(History(), at_head=True).messages == verdict.messages
+
+
+def test_half_an_emoji_in_a_request_is_mended():
+    sent = request(messages=[{"role": "user", "content": "\ud83d 😀 \\ud83d \ude00"}])
+    assert sent.input["messages"][0]["content"] == "\ufffd 😀 \\ud83d \ufffd"

@@ -6,10 +6,11 @@ from collections import Counter
 import msgspec
 
 from runbus.agents import App, Run
-from runbus.agents.driver import HANDED_ON, drive
+from runbus.agents.driver import drive
+from runbus.agents.steps import HANDED_ON
 from runbus.agents.surroundings import Surroundings
 from runbus.broker.broker import Broker
-from runbus.broker.link import Check, Decline, Item, Link, Offer, Parcel, Pulse, Room, Start, Stop, Taken
+from runbus.broker.link import Check, Decline, Item, Link, Offer, Parcel, Pulse, Room, Start, Stop, Taken, Withdraw
 from runbus.errors import CATALOGUE, AbortError, RunbusError
 from runbus.host import metrics
 from runbus.host.courier import Attempt, Courier
@@ -70,6 +71,8 @@ class Attempts:
                 self.courier.on_taken(attempt, parcel.sender, item.number)
             elif isinstance(item, Stop):
                 self._stop(attempt, item.code)
+            elif isinstance(item, Withdraw) and attempt.task is None:
+                self._stop(attempt, "CANCELLED")
             elif isinstance(item, Start) and attempt.task is None:
                 self.courier.on_start(attempt, parcel.sender)
                 attempt.task = asyncio.create_task(self._perform(attempt, item))

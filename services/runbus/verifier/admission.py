@@ -13,7 +13,7 @@ from runbus.broker.requests import Letter
 from runbus.broker.results import Result
 from runbus.broker.threads import Version
 from runbus.broker.wire import Message
-from runbus.errors import AbortError, RunbusError, ServiceError
+from runbus.errors import AbortError, RequestError, RunbusError, ServiceError
 from runbus.lifecycle.keys import ThreadKey
 from runbus.lifecycle.ledger import Ledger
 from runbus.lifecycle.options import AgentOptions
@@ -32,6 +32,10 @@ from runbus.verifier.held import HeldRun, for_store
 from runbus.verifier.hosts import OpenOffer
 from runbus.verifier.runs import Runs
 from runbus.verifier.settings import VerifierSettings
+
+
+class _Gone(Exception):
+    """The request is no longer in its stream."""
 
 
 @dataclass(slots=True)
@@ -91,9 +95,6 @@ class Admission:
 
     async def _consider(self, case: _Case) -> None:
         letter = case.letter
-        # If we were paused with this in hand, another verifier has had it since, and may have refused it.
-        if time.time() - letter.stored_at > self.settings.lease and not await self.broker.requests.fetch(letter.seq):
-            return
         try:
             if (options := await self.broker.registry.find(letter.agent)) is None:
                 raise agent_not_found(letter.agent)
@@ -105,6 +106,8 @@ class Admission:
                 case.offer = self.dispatch.offer_directly(key, letter.agent, options.concurrency)
             async with self._doors.setdefault(key.thread_key, asyncio.Lock()):  # keeps a thread's requests in order
                 await self._join_thread(case, key.thread_key)
+        except _Gone:
+            return
         except Exception as error:
             return await self._refuse_unless_accepted(case, error)
         status = await self._proceed(case)
@@ -121,6 +124,12 @@ class Admission:
         threads, request = self.broker.threads, case.request
         # Most threads are new, and a conditional write proves that with no read. A refusal is never given on a guess.
         may_guess = not (case.is_redelivery or self.capacity.full or request.input.get("resume"))
+        if case.options.keep_threads is not None and (last := await self.broker.log.last(request.identity.key)):
+            if last.record.digest not in ("", request.digest):  # the log outlives such an agent's thread
+                raise RequestError(code="RUN_CONFLICT")
+            if last.record.digest:
+                case.version = await threads.read(key)
+                return
         version, tidied = Version() if may_guess else await threads.read(key), False
         while True:
             if version.thread and version.thread.head.queue and not tidied:
@@ -131,6 +140,10 @@ class Admission:
             if thread is version.thread:
                 case.version = version
                 return
+            # While we had it in hand, another verifier may have refused it, or deleted it with its thread.
+            is_old = case.is_redelivery or time.time() - case.letter.stored_at > self.settings.lease
+            if is_old and not await self.broker.requests.fetch(case.letter.seq):
+                raise _Gone
             self.capacity.check()
             try:
                 case.version, case.has_just_joined = await threads.write(key, version, thread), True
@@ -149,10 +162,10 @@ class Admission:
 
     async def _proceed(self, case: _Case) -> Status:
         identity, thread = case.request.identity, case.version.thread
-        assert thread is not None
         key = identity.key
-        turn = thread.turn(key.run)
-        if turn is None or turn.request_seq != case.letter.seq:  # a repeat, or a settled run whose ack was lost
+        if (
+            thread is None or (turn := thread.turn(key.run)) is None or turn.request_seq != case.letter.seq
+        ):  # a repeat, or a settled run whose ack was lost
             await self.broker.requests.drop_payload(case.letter)
             if case.is_redelivery:
                 await self.broker.threads.sweep(key.thread_key, case.version)

@@ -104,7 +104,7 @@ class Dispatch:
             started = not run.ledger.ended
         finally:
             if not started:
-                self._hosts.stop(run.key, claim, "CANCELLED")
+                self._hosts.withdraw(run.key, claim)
         if started:
             await self.send_start(run)
             if run.ledger.progress.attempt == 1:

@@ -59,7 +59,7 @@ class HeldRun:
         turn = version.thread.turn(self.key.run)
         assert turn is not None
         self.version, self.turn, self.letter, self.ledger = version, turn, letter, ledger
-        ledger.traceparent = turn.traceparent
+        ledger.traceparent, ledger.accepted_version = turn.traceparent, turn.history_version
         self.seq, self.loaded, self.doom = 0, True, None
 
     async def load(self, broker: Broker, settings: VerifierSettings) -> bool:

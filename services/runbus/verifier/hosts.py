@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from runbus.broker.broker import Broker
-from runbus.broker.link import Check, Link, Offer, Pulse, Room, Stop
+from runbus.broker.link import Check, Link, Offer, Pulse, Room, Stop, Withdraw
 from runbus.broker.wire import Message
 from runbus.lifecycle.keys import RunKey
 
@@ -54,7 +54,7 @@ class OpenOffer:
             self._spent = True
             self._timer.cancel()
             self._hosts.close(self._claim)
-            self._hosts.stop(self._key, self._claim, "CANCELLED")
+            self._hosts.withdraw(self._key, self._claim)
 
 
 class Hosts:
@@ -117,6 +117,9 @@ class Hosts:
 
     def close(self, claim: str) -> None:
         del self._offers[claim]
+
+    def withdraw(self, key: RunKey, claim: str) -> None:
+        self._link.send(claim.partition(".")[0], Withdraw(key, claim))
 
     def check(self, key: RunKey, claim: str) -> None:
         self._link.send(claim.partition(".")[0], Check(key, claim))

@@ -7,7 +7,7 @@ import msgspec
 
 from runbus.broker.broker import Broker
 from runbus.broker.jetstream import Conflict
-from runbus.broker.link import Claim, Decline, Link, Output, Parcel, Stop, Taken
+from runbus.broker.link import Claim, Decline, Link, Output, Parcel, Stop, Taken, Withdraw
 from runbus.errors import ProtocolError, RequestError
 from runbus.lifecycle.endings import error_of
 from runbus.lifecycle.records import Batch
@@ -62,7 +62,7 @@ class Intake:
 
         await self._runs.act(claim.key, confirm)
         if not holds:
-            self._link.send(host, Stop(claim.key, claim.claim, "HOST_LOST"))
+            self._link.send(host, Withdraw(claim.key, claim.claim))
 
     async def _on_output(self, host: str, output: Output) -> None:
         held, in_hand = self._runs.hold(output.key), (output.claim, output.number)

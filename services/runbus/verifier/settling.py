@@ -72,7 +72,7 @@ async def settle(run: HeldRun, broker: Broker, settings: VerifierSettings) -> No
     def free(thread: Thread | None) -> Thread | None:
         if thread is None or thread.turn(run.key.run) is None:
             return thread
-        history = ledger.fold(thread.history, turn.history_version, at_head=thread.is_led_by(turn))
+        history = ledger.fold(thread.history, at_head=thread.is_led_by(turn))
         return release(thread, turn, past, history, keep, now)
 
     version = await change_thread(broker, key, free, run.version)

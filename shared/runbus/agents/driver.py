@@ -4,67 +4,74 @@ import asyncio
 import secrets
 import traceback
 from collections.abc import AsyncGenerator, Awaitable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from typing import Any, cast
 
 import msgspec
 
 from runbus.agents.app import Agent
 from runbus.agents.run import Interrupted, Run
-from runbus.agents.steps import HandOn
-from runbus.errors import AgentError, RunbusError, ServiceError, error_from_event
+from runbus.agents.steps import Unwind
+from runbus.agents.writers import Writer
+from runbus.errors import AgentError, RunbusError, error_from_event
 from runbus.errors.classifier import classify, provider_words
-from runbus.lifecycle.options import Limits
 from runbus.lifecycle.records import Ending
 from runbus.protocol import JsonObject, encode
 from runbus.runtime.logs import log
 from runbus.runtime.mode import is_dev
 from runbus.runtime.secrets import redact
 
-HANDED_ON = Ending(ServiceError(code="HOST_LOST").to_event(), may_retry=True, handed_on=True)
 _LONGEST_MESSAGE = 10_000
 
 
 async def drive(agent: Agent, run: Run) -> BaseException | None:
     """Leaves the ending in the run's outlet, unless the run was stopped from outside. Returns what the agent raised."""
     outlet, failure = run.output.outlet, None
+    run.output.root.task = asyncio.current_task()
     try:
-        result = None
         try:
-            outcome = agent(run)
-            if isinstance(outcome, AsyncGenerator):
-                await _relay(outcome, run)
-            else:
-                result = await cast(Awaitable[Any], outcome)
-        except* Interrupted:
-            pass
-        ending = _success(run, result)
-    except BaseException as error:  # also SystemExit, and a CancelledError that is the agent's own
-        failure = _cause(error)
-        if outlet.closed:
-            if not isinstance(failure, asyncio.CancelledError | RunbusError):
-                log.warning("agent.raised_while_stopping", exc_info=failure, **_context(run))
-            return failure
-        ending = HANDED_ON if isinstance(failure, HandOn) else _failure(run, failure)
-    outlet.end(ending)
+            ending = _success(run, await _call(agent, run))
+        except BaseException as error:  # also SystemExit, and a CancelledError that is the agent's own
+            failure = _cause(error)
+            if outlet.closed:
+                if not isinstance(failure, asyncio.CancelledError | RunbusError | Unwind):
+                    log.warning("agent.raised_while_stopping", exc_info=failure, **_context(run))
+                return failure
+            ending = _failure(run, failure)
+            if ending.may_retry and run.steps.resumable:
+                await run.steps.prepare_retry(failure)
+        outlet.end(_sendable(ending, run))
+    finally:
+        run.steps.abandon()
     return failure
+
+
+async def _call(agent: Agent, run: Run) -> object:
+    result = None
+    try:
+        outcome = agent(run)
+        if isinstance(outcome, AsyncGenerator):
+            await _relay(outcome, run)
+        else:
+            result = await cast(Awaitable[Any], outcome)
+    except* Interrupted:
+        pass
+    return result
 
 
 async def _relay(items: AsyncGenerator[Any, None], run: Run) -> None:
     """Text that is yielded in a row is one message."""
-    message = None
-    async with aclosing(items):
+    async with aclosing(items), AsyncExitStack() as open_message:
+        message: Writer | None = None
         async for item in items:
             if isinstance(item, str):
-                message = message or await run.message().__aenter__()
+                message = message or await open_message.enter_async_context(run.message())
                 await message.write(item)
             elif item is not None:
                 if message:
-                    await message.__aexit__(None, None, None)
+                    await open_message.aclose()
                     message = None
                 await run.emit(item)
-    if message:
-        await message.__aexit__(None, None, None)
 
 
 def _success(run: Run, result: object) -> Ending:
@@ -74,12 +81,21 @@ def _success(run: Run, result: object) -> Ending:
     if event["type"] == "RUN_ERROR":
         return _emitted_error(event)
     output.go_live()
-    if result is not None:
-        data = encode(result)
-        if len(data) > (most := output.max_event_bytes):
-            raise Limits(max_event_bytes=most).too_large("The result's size in bytes", "max_event_bytes")
-        event = event | {"result": msgspec.json.decode(data)}
-    return Ending(event)
+    if output.interrupts:
+        return Ending(event | {"outcome": {"type": "interrupt", "interrupts": output.interrupts}})
+    return Ending(event if result is None else event | {"result": result})
+
+
+def _sendable(ending: Ending, run: Run) -> Ending:
+    if len(ending.event) == 1:
+        return ending
+    try:
+        data = encode(ending.event)
+        run.output.check_size("The ending", data)
+    except RunbusError as error:
+        log.warning("agent.failed", code=error.code, reason=error.message, **_context(run))
+        return Ending(error.to_event())
+    return msgspec.structs.replace(ending, event=msgspec.json.decode(data))
 
 
 def _emitted_error(event: JsonObject) -> Ending:
@@ -107,11 +123,7 @@ def _failure(run: Run, cause: BaseException) -> Ending:
     elif error.kind == "protocol" or (error.kind == "agent" and cause.__cause__):
         log.warning("agent.failed", code=error.code, exc_info=cause, **_context(run))
     error.message = error.message[:_LONGEST_MESSAGE]
-    try:
-        event = msgspec.json.decode(encode(error.to_event()))
-    except RunbusError as unsendable:
-        return Ending(unsendable.to_event())
-    return Ending(event, may_retry=error.retryable and not error.retried)
+    return Ending(error.to_event(), may_retry=error.retryable and not error.retried)
 
 
 def _cause(error: BaseException) -> BaseException:

@@ -56,13 +56,12 @@ class Outlet:
         draft.size += len(event)
 
     async def room(self) -> None:
-        while self.full:
+        """Raises `AbortError` once the attempt is over."""
+        while self.full and not self.closed:
             self._moved.clear()
             await self._moved.wait()
-        self.check()
-
-    def check(self) -> None:
         if self.closed:
+            await asyncio.sleep(0.01)  # or an agent that retries on every error would never let go of the loop
             raise AbortError(self.closed.message, code=self.closed.code)
 
     def rewind(self, rewind: Rewind) -> None:
@@ -74,20 +73,25 @@ class Outlet:
     def report_usage(self, usage: list[JsonObject]) -> None:
         (self._open or self._draft()).usage = usage
 
+    def note(self, note: StepNote) -> None:
+        (self._open or self._draft()).steps.append(note)
+
     async def store(self, note: StepNote | None = None) -> None:
         """Return once the note, and all before it, is in the log."""
-        draft = self._open or self._draft()
         if note:
-            draft.steps.append(note)
-        draft.stored = stored = draft.stored or asyncio.Event()
-        self._on_output(True)
-        await stored.wait()
-        self.check()
+            self.note(note)
+        if not self.closed:
+            draft = self._open or self._draft()
+            draft.stored = stored = draft.stored or asyncio.Event()
+            self._on_output(True)
+            await stored.wait()
+        if self.closed:
+            await self.room()
 
     def end(self, ending: Ending) -> None:
         if not self.closed:
             (self._open or self._draft()).ending = ending
-            self._open, self.closed = None, AbortError("The run has ended.")
+            self._close(AbortError("The run has ended."))
             self._on_output(True)
 
     def abort(self, error: AbortError) -> None:
@@ -96,8 +100,7 @@ class Outlet:
             if draft and draft.stored:
                 draft.stored.set()
         self._drafts.clear()
-        self._open, self.closed, self.full = None, error, False
-        self._moved.set()
+        self._close(error)
 
     def detach(self) -> None:
         """Nothing more will be carried. This undoes the cycle with the carrier, so that the run is freed at once."""
@@ -116,9 +119,13 @@ class Outlet:
         draft, self._in_flight = self._in_flight, None
         if draft and draft.stored:
             draft.stored.set()
-        if self.full and not self._is_full():
+        if self.full and not (self.closed or self._is_full()):
             self.full = False
             self._moved.set()
+
+    def _close(self, reason: AbortError) -> None:
+        self._open, self.closed, self.full = None, reason, True
+        self._moved.set()
 
     def _is_full(self) -> bool:
         return (
@@ -126,7 +133,8 @@ class Outlet:
         )
 
     def _draft(self) -> _Draft:
-        self.check()
+        if self.closed:
+            return _Draft()  # which goes nowhere
         self._open = draft = _Draft()
         self._drafts.append(draft)
         self._on_output(False)
@@ -134,6 +142,6 @@ class Outlet:
 
     def _next_draft(self) -> _Draft:
         draft = self._draft()
-        self.full = self._is_full()
+        self.full = self.full or self._is_full()
         self._on_output(True)
         return draft

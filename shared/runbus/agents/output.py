@@ -4,6 +4,8 @@ An attempt that follows another first replays: it runs the agent from the top wi
 and sends nothing. When it has caught up, readers are rewound to what it has, and it goes on from there.
 """
 
+import asyncio
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +40,8 @@ class Scope:
 
     outlet: Outlet
     path: str = ""
+    is_concurrent: bool = False
+    task: asyncio.Task[Any] | None = None
     events: list[bytes] = field(default_factory=list)
     ids: int = 0
     step_names: dict[str, int] = field(default_factory=dict)
@@ -54,6 +58,7 @@ class Output:
         self.replaying = assignment.attempt > 1
         self.ending: JsonObject | None = None
         """The ending that the agent emitted. It is held back until the agent is done."""
+        self.interrupts: list[JsonObject] = []
         self.state: Any = assignment.input["state"]
         self._kept: list[bytes] = []
         self._expander = Expander()
@@ -74,15 +79,12 @@ class Output:
         if not isinstance(value, dict):
             raise ProtocolError(f"An event must be an AG-UI event or a dict, not {type(event).__name__}.")
         cleaned, kind = without_nulls(value), value.get("type")
-        if kind == "RUN_STARTED":
-            self.outlet.check()
-        elif kind in ("RUN_FINISHED", "RUN_ERROR"):
-            self.outlet.check()
+        if kind in ("RUN_FINISHED", "RUN_ERROR"):
             if self.ending is None or (self.ending["type"], kind) == ("RUN_FINISHED", "RUN_ERROR"):
                 self.ending = cleaned
         elif isinstance(kind, str) and kind in CHUNK_TYPES:
             self._expand(cleaned)
-        else:
+        elif kind != "RUN_STARTED":
             self.add_encoded(data if cleaned is value else encode(cleaned))
             self._track_state(cleaned)
 
@@ -100,12 +102,24 @@ class Output:
             if _STATE_EVENT in data:
                 self._track_state(_decode(data))
 
+    @property
+    def has_open_chunks(self) -> bool:
+        return bool(self._expander.lanes)
+
     def end_chunks(self) -> None:
         if self._expander.lanes:
-            ending, self.ending = self.ending, None
-            for event in self._expander.finish():
-                self._send(encode(event))
-            self.ending = ending
+            self.close(self._expander.finish())
+
+    def close(self, events: Iterable[object]) -> None:
+        """Take the ENDs of what runbus opened for the agent. They go ahead of an ending that it has emitted."""
+        ending, self.ending = self.ending, None
+        for event in events:
+            self.add_encoded(encode(event))
+        self.ending = ending
+
+    def check_size(self, what: str, data: bytes) -> None:
+        if len(data) > self.max_event_bytes:
+            raise Limits(max_event_bytes=self.max_event_bytes).too_large(f"{what}'s size in bytes", "max_event_bytes")
 
     def go_live(self) -> None:
         if self.replaying:
@@ -114,7 +128,6 @@ class Output:
 
     def roll_back(self, mark: int) -> None:
         """Take back what the current scope emitted since it had `mark` events. Concurrent steps keep theirs."""
-        self.outlet.check()
         events = self.scope.events
         dropped = set(map(id, events[mark:]))
         if dropped:
@@ -142,9 +155,7 @@ class Output:
         self.scope.events.append(data)
 
     def _is_sendable(self, data: bytes) -> bool:
-        self.outlet.check()
-        if len(data) > (most := self.max_event_bytes):
-            raise Limits(max_event_bytes=most).too_large("An event's size in bytes", "max_event_bytes")
+        self.check_size("An event", data)
         if self.ending and self._verify:
             kind = str(_decode(data).get("type"))[:100]
             details = {"rule": "run-ended", "event": kind}

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar, overload
 
 import msgspec
 
 from runbus import protocol
+from runbus.agents.calling import Call
 from runbus.agents.outlet import Outlet
 from runbus.agents.output import Output
 from runbus.agents.steps import Steps
@@ -50,7 +51,7 @@ class Run:
         """What `remember` has kept with this thread."""
         self.surroundings = surroundings
         self.output = Output(assignment, outlet, verify=options.verify)
-        self.steps = Steps(assignment, self.output, resumable=options.resumable)
+        self.steps = Steps(assignment, self.output, _keys(assignment), resumable=options.resumable)
         self._assignment, self._outlet = assignment, outlet
         self._usage = assignment.usage
         self._state_view: tuple[Any, Any] | None = None
@@ -153,7 +154,9 @@ class Run:
         ]
         if not interrupts:
             raise ProtocolError("An interrupt needs at least one question.")
-        self.output.add({"type": "RUN_FINISHED", "outcome": {"type": "interrupt", "interrupts": interrupts}})
+        self.output.interrupts += [
+            {name: value for name, value in each.items() if value is not None} for each in interrupts
+        ]
         raise Interrupted
 
     @overload
@@ -172,12 +175,12 @@ class Run:
         If an attempt is cut off inside `fn`, the next calls it again only if it is `idempotent`, and otherwise raises
         OUTCOME_UNKNOWN. A parameter named `idempotency_key` gets a key that is the same on every attempt.
         """
-        return await self.steps.run(name, fn, args, kwargs, idempotent=idempotent, key_for=self._key_for)
+        return await self.steps.run(_as_json(str(name)), Call(fn, args, kwargs), idempotent=idempotent)
 
     @property
     def idempotency_key(self) -> str:
         """The current step's key or, outside any step, the run's."""
-        return self._key_for(self.output.scope.path)
+        return _keys(self._assignment)(self.output.scope.path)
 
     def new_id(self) -> str:
         """An id for a message or a call, which the same code gets again on another attempt."""
@@ -197,8 +200,8 @@ class Run:
 
     async def remember(self, key: str, value: object) -> None:
         """Keep a JSON value with the thread, for its later runs. No client can read or forge it."""
-        self.memo[key] = stored = _as_json(value)
-        self._outlet.remember({key: stored})
+        self.memo |= (stored := _as_json({key: value}))
+        self._outlet.remember(stored)
         await self._outlet.store()
 
     def add_usage(self, usage: Usage) -> None:
@@ -211,16 +214,16 @@ class Run:
         for name, value in added.items():
             total[name] = total.get(name, 0) + value if isinstance(value, int) else value
         self._usage = [*(each for each in self._usage if each not in same), total]
-        if not self._outlet.closed:
-            self._outlet.report_usage(self._usage)
+        self._outlet.report_usage(self._usage)
 
     def record(self, kind: str, fields: JsonObject) -> None:
         """Leave a call record for operators. It is stored in the background, and never fails the run."""
         identity = {"agent": self.agent, "owner": self.owner, "threadId": self.thread_id, "runId": self.run_id}
         self.surroundings.record({"kind": kind, **identity, **fields})
 
-    def _key_for(self, path: str) -> str:
-        return derive_id(self.owner, self.thread_id, self.run_id, path)
+
+def _keys(assignment: Assignment) -> Callable[[str], str]:
+    return partial(derive_id, assignment.owner, assignment.input["threadId"], assignment.input["runId"])
 
 
 def _as_json(value: object) -> Any:

@@ -1,25 +1,28 @@
-"""Steps: work whose start and result are in the log, so that another attempt does not do it again."""
+"""Steps: work whose start and outcome are in the log, so that another attempt does not do it again."""
 
 import asyncio
-import functools
-import inspect
-import sys
-import typing
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import anyio
-import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
+from runbus.agents.calling import Call
+from runbus.agents.failures import describe, revive
 from runbus.agents.output import Output, Scope, current_scope
-from runbus.errors import AgentError, RunbusError, SerializationError, ToolExecutionError, error_from_dict
-from runbus.errors.classifier import classify
-from runbus.lifecycle.records import Assignment, StepNote
-from runbus.protocol import JsonObject, encode
+from runbus.errors import ServiceError, ToolExecutionError
+from runbus.lifecycle.records import Assignment, Ending, StepNote
+from runbus.protocol import StateSnapshot, encode
 from runbus.runtime.traces import span
 
-_THREADS = 1000
+HANDED_ON = Ending(ServiceError(code="HOST_LOST").to_event(), may_retry=True, handed_on=True)
+
+_SIBLINGS_SECONDS = 30.0  # for running steps to finish before a retry
+_CLAIMANT_SECONDS = 5.0  # for the call that a stored step belongs to
+_CAUGHT_SECONDS = 0.1  # after which an exception that has not ended the run must have been caught
+_STATE_EVENTS = (b'{"type":"STATE_SNAPSHOT"', b'{"type":"STATE_DELTA"')
 _DELTA_EVENTS = (
     b'{"type":"TEXT_MESSAGE_CONTENT",',
     b'{"type":"TOOL_CALL_ARGS",',
@@ -27,166 +30,151 @@ _DELTA_EVENTS = (
 )
 
 
-class HandOn(BaseException):
-    """Unwinds a resumable agent between two steps, because its host is shutting down."""
+class Unwind(BaseException):
+    """Stops an agent between two steps, because its run goes on in another attempt."""
 
 
 class Steps:
-    def __init__(self, assignment: Assignment, output: Output, *, resumable: bool) -> None:
-        self._output, self._resumable = output, resumable
-        self._notes = {note.path: note for note in assignment.steps}
-        done = {path for path, note in self._notes.items() if note.done}
+    def __init__(self, assignment: Assignment, output: Output, key_for: Callable[[str], str], *, resumable: bool):
+        self._output, self._key_for, self.resumable = output, key_for, resumable
+        self._unasked = {note.path: note for note in assignment.steps}
+        done = {note.path for note in assignment.steps if note.done}
         self._to_replay = {path for path in done if not any(parent in done for parent in _parents(path))}
-        self._running = 0
-        self.draining = False
+        self._order = max((note.order for note in assignment.steps), default=0)
+        self._state_order = 0
+        self._running = Counter[asyncio.Task[Any] | None]()
+        self._unstored: list[StepNote] = []
+        self._failures: list[tuple[StepNote, Exception]] = []
+        self._fresh_failures = 0
+        """Where in `_failures` those begin that no step has started after."""
+        self._closing = self.draining = False
         if not self._to_replay:
             output.go_live()
 
-    async def run(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *,
-        idempotent: bool,
-        key_for: Callable[[str], str],
-    ) -> Any:
-        parent = self._output.scope
-        count = parent.step_names[name] = parent.step_names.get(name, 0) + 1
-        path = f"{parent.path}/{name.replace('%', '%25').replace('/', '%2F')}#{count}"
-        returns, wants_key = _signature(function)
-        note = self._notes.get(path)
+    async def run(self, name: str, call: Call, *, idempotent: bool) -> Any:
+        outlet, parent = self._output.outlet, self._output.scope
+        _ = call.decoder
+        stem = f"{parent.path}/{name.replace('%', '%25').replace('/', '%2F').replace('@', '%40')}"
+        # Tasks reach their steps in another order each time, so there a step is known by its arguments as well.
+        is_concurrent = self.resumable and asyncio.current_task() is not parent.task
+        label = f"{stem}@{call.fingerprint()}" if is_concurrent else stem
+        parent.step_names[label] = count = parent.step_names.get(label, 0) + 1
+        note = self._unasked.pop(path := f"{label}#{count}", None)
         if note and note.done:
-            return self._replay(note, returns)
-        if note and not note.failure and not idempotent:
+            return self._replay(note, call)
+        is_doubtful = not note.failure if note else is_concurrent and not idempotent and await self._has_twin(stem)
+        if is_doubtful and not idempotent:
             self._output.go_live()
-            message = f"The step {name!r} was cut off, and it is not known whether it took effect."
-            raise ToolExecutionError(message, code="OUTCOME_UNKNOWN", details={"step": name, "key": key_for(path)})
-        if self.draining and self._resumable and not self._running:
-            raise HandOn
-        if wants_key:
-            kwargs = {"idempotency_key": key_for(path)} | kwargs
-        self._running += 1
+            cause = "was cut off" if note else "began with other arguments in an earlier attempt"
+            message = f"The step {name!r} {cause}, and it is not known whether it took effect."
+            raise ToolExecutionError(
+                message, code="OUTCOME_UNKNOWN", details={"step": name, "key": self._key_for(path)}
+            )
+        if self._closing and not parent.path:
+            raise Unwind
+        if self.draining and self.resumable and not self._running:
+            self._store_failures()
+            outlet.end(HANDED_ON)  # now, because `gather` can swallow the exception
+            raise Unwind
+
+        task, scope = asyncio.current_task(), Scope(outlet, path, parent.is_concurrent or is_concurrent)
+        self._running[task] += 1
+        self._fresh_failures = len(self._failures)
         try:
             with span(f"step {name}", {"runbus.step.idempotent": idempotent}):
-                await self._output.outlet.store(StepNote(path))  # also how a host learns that it has been replaced
+                await self._store(StepNote(path))  # also how a host learns that it has been replaced
                 self._output.go_live()
-                return await self._perform(
-                    Scope(self._output.outlet, path), parent, function, args, kwargs, returns, idempotent
-                )
+                return await self._perform(call, scope, parent, idempotent)
         finally:
-            self._running -= 1
+            self._running -= Counter([task])
 
-    async def _perform(
-        self,
-        scope: Scope,
-        parent: Scope,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        returns: Any,
-        idempotent: bool,
-    ) -> Any:
+    async def prepare_retry(self, cause: BaseException) -> None:
+        """Let running steps finish, and have those run again whose passing failure the agent has not moved on from."""
+        self._closing = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SIBLINGS_SECONDS):
+                while self._running:
+                    await asyncio.sleep(0.01)
+        causes, link = [cause], cause
+        while (earlier := link.__cause__ or link.__context__) and earlier not in causes:
+            causes.append(link := earlier)
+        self._store_failures()
+        for index, (note, error) in enumerate(self._failures):
+            if note.failure and note.failure["passing"] and (index >= self._fresh_failures or error in causes):
+                self._output.outlet.note(
+                    StepNote(note.path, failure={"passing": True} if note.failure["repeatable"] else None)
+                )
+
+    def abandon(self) -> None:
+        """Cancel the steps that `gather` has left running behind an agent that is over."""
+        for task in self._running:
+            if task and task is not asyncio.current_task():
+                task.cancel()
+
+    async def _perform(self, call: Call, scope: Scope, parent: Scope, idempotent: bool) -> Any:
+        scope.task, had_open_chunks = asyncio.current_task(), self._output.has_open_chunks
         reset = current_scope.set(scope)
         try:
-            result = encode(await _call(function, args, kwargs))
-            value = _decode(result, returns)
-            self._output.end_chunks()
+            result = encode(await call.make(self._key_for(scope.path)))
+            value = call.read(result)
+            if not had_open_chunks:
+                self._output.end_chunks()
         except Exception as error:
-            if self._resumable and not self._output.outlet.closed and (note := _failure_note(scope, error, idempotent)):
-                await self._output.outlet.store(note)
+            if self.resumable:
+                # Not stored at once: the text of an exception that ends the run belongs in no record.
+                note = replace(self._outcome(scope), failure=describe(error, idempotent=idempotent))
+                self._failures.append((note, error))
+                self._unstored.append(note)
+                asyncio.get_running_loop().call_later(_CAUGHT_SECONDS, self._store_failures)
             raise
         finally:
             current_scope.reset(reset)
             parent.events += scope.events
-        kept = StepNote(scope.path, True, Raw(result), events=_joined(scope.events)) if self._resumable else None
-        await self._output.outlet.store(kept or StepNote(scope.path, done=True))
+        done = replace(self._outcome(scope), result=Raw(result)) if self.resumable else StepNote(scope.path, done=True)
+        await self._store(done)
         return value
 
-    def _replay(self, note: StepNote, returns: Any) -> Any:
+    def _outcome(self, scope: Scope) -> StepNote:
+        events, self._order = scope.events, self._order + 1
+        if scope.is_concurrent and any(event.startswith(_STATE_EVENTS) for event in events):
+            # Its patches fit only in the order in which they met those of other steps, so the state itself is kept.
+            events = [event for event in events if not event.startswith(_STATE_EVENTS)]
+            state = Raw(encode(StateSnapshot(snapshot=self._output.state)))
+            return StepNote(scope.path, done=True, events=_joined(events), state=[state], order=self._order)
+        return StepNote(scope.path, done=True, events=_joined(events), order=self._order)
+
+    def _replay(self, note: StepNote, call: Call) -> Any:
         self._output.replay([bytes(event) for event in note.events])
+        if note.state and note.order > self._state_order:
+            self._state_order = note.order
+            self._output.replay([bytes(event) for event in note.state])
         self._to_replay.discard(note.path)
         if not self._to_replay:
             self._output.go_live()
-        if note.failure:
-            raise _revived(note.failure)
-        return _decode(bytes(note.result), returns)
+        if note.failure is None:
+            self._fresh_failures = len(self._failures)
+            return call.read(bytes(note.result))
+        self._failures.append((note, error := revive(note.failure)))
+        raise error
 
+    async def _has_twin(self, stem: str) -> bool:
+        """Whether a stored step of this name stays unasked for, so that it may be this one with changed arguments."""
+        twins = [path for path in self._unasked if path.startswith(f"{stem}@") and "/" not in path[len(stem) :]]
+        deadline = asyncio.get_running_loop().time() + _CLAIMANT_SECONDS
+        while (
+            twins := [path for path in twins if path in self._unasked]
+        ) and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.01)
+        return bool(twins)
 
-def _failure_note(scope: Scope, error: Exception, idempotent: bool) -> StepNote | None:
-    """A lasting failure is the step's result. After a passing one it runs again, if that is known to be safe."""
-    known = error if isinstance(error, RunbusError) else classify(error)
-    if known is None or not known.retryable:
-        kind = type(error)
-        failure = (
-            known.to_dict() if known else {"module": kind.__module__, "class": kind.__qualname__, "text": str(error)}
-        )
-        return StepNote(scope.path, True, failure=msgspec.json.decode(encode(failure)), events=_joined(scope.events))
-    # Raising a retryable error of ours says that nothing happened. A timeout from some HTTP client says no such thing.
-    refused = known is error or known.code == "RATE_LIMIT"
-    return StepNote(scope.path, failure={"code": known.code}) if refused or idempotent else None
+    async def _store(self, note: StepNote) -> None:
+        self._store_failures()
+        await self._output.outlet.store(note)
 
-
-def _revived(failure: JsonObject) -> Exception:
-    """An exception that the agent's `except` clauses take as they took the first."""
-    if "code" in failure:
-        return error_from_dict(failure)
-    kind = getattr(sys.modules.get(failure["module"]), failure["class"], None)
-    if isinstance(kind, type) and issubclass(kind, Exception):
-        return kind.__new__(kind, failure["text"])
-    return AgentError()
-
-
-async def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    call = functools.partial(function, *args, **kwargs)
-    value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_limiter(asyncio.get_running_loop()))
-    return await value if inspect.isawaitable(value) else value
-
-
-@functools.lru_cache(maxsize=1)
-def _limiter(_: asyncio.AbstractEventLoop) -> anyio.CapacityLimiter:
-    """The default allows 40 threads, which a few slow steps would use up."""
-    return anyio.CapacityLimiter(_THREADS)
-
-
-_signatures: dict[object, tuple[Any, bool]] = {}
-
-
-def _signature(function: Callable[..., Any]) -> tuple[Any, bool]:
-    """The return type, and whether the function takes `idempotency_key`."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = inspect.unwrap(function)
-    code = getattr(function, "__code__", None)
-    if code is None:
-        return Any, False
-    if code not in _signatures:
-        try:
-            annotation = {"return": getattr(function, "__annotations__", {}).get("return", Any)}
-            holder = type("Returns", (), {"__annotations__": annotation})
-            returns = typing.get_type_hints(holder, function.__globals__)["return"]
-        except NameError as error:
-            raise SerializationError(f"The return type of {function.__name__} cannot be resolved: {error}.") from error
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        _signatures[code] = returns, "idempotency_key" in names
-    return _signatures[code]
-
-
-def _decode(data: bytes, returns: Any) -> Any:
-    """The first attempt gets its result from JSON too, so that no attempt sees what another could not."""
-    try:
-        return msgspec.json.decode(data, type=returns, dec_hook=_from_json)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise SerializationError(f"A step's result does not fit its return type: {error}.") from error
-
-
-def _from_json(kind: type[Any], value: Any) -> Any:
-    if hasattr(kind, "model_validate"):
-        return kind.model_validate(value)
-    raise TypeError(f"{kind.__name__} cannot be read from JSON")
+    def _store_failures(self) -> None:
+        for note in self._unstored:
+            self._output.outlet.note(note)
+        self._unstored.clear()
 
 
 def _parents(path: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Streams one message or tool call, and closes it whatever happens in the block."""
 
 from collections.abc import Sequence
-from types import TracebackType
 
 from runbus.agents.output import Output
 from runbus.errors import ProtocolError
@@ -30,10 +29,5 @@ class Writer:
         if output.outlet.full or not text:
             await output.outlet.room()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
-        if kind and (self._output.outlet.closed or self._output.ending):
-            return  # the verifier closes what is open, and raising here would hide the real cause
-        for event in self._closing:
-            self._output.add_encoded(encode(event))
+    async def __aexit__(self, *_: object) -> None:
+        self._output.close(self._closing)

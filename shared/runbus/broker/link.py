@@ -9,7 +9,8 @@ Taken  ───────────────────────▶ 
 Stop   ───────────────────────▶            whenever the claim no longer holds
 Check  ───────────────────────▶            about a run that has gone quiet
 
-A host answers a Start or a Check for a claim that it does not have with Decline.
+Withdraw frees a claim that is not in the log. Another verifier may be storing it just then, so a host that has started
+ignores it. A host answers a Start or a Check for a claim that it does not have with Decline.
 """
 
 import asyncio
@@ -65,6 +66,10 @@ class Taken(_Item, frozen=True):
     number: int
 
 
+class Withdraw(_Item, frozen=True):
+    pass
+
+
 class Check(_Item, frozen=True):
     pass
 
@@ -73,7 +78,7 @@ class Stop(_Item, frozen=True):
     code: str
 
 
-Item = Offer | Claim | Decline | Start | Output | Taken | Check | Stop
+Item = Offer | Claim | Decline | Start | Output | Taken | Withdraw | Check | Stop
 
 
 class Room(msgspec.Struct, frozen=True, array_like=True):

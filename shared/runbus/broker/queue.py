@@ -1,6 +1,7 @@
 """Work from a durable consumer. A message stays until its ticket is acked, and any connection can use a ticket."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ from runbus.broker.wire import Message
 from runbus.runtime.tasks import Tasks
 
 _PULL_SECONDS = 1.0  # well below the ack wait: a paused process swallows what its open pull is given
+_PULL_PATIENCE = 1.25
 
 
 class Tickets:
@@ -80,7 +82,7 @@ class Queue:
         self, handle: Callable[[Message], Coroutine[Any, Any, None]], tasks: Tasks, room: Callable[[], int]
     ) -> None:
         """Hand each message to a task of its own, with at most `room()` of them in hand."""
-        inbox, owed = self._connection.new_inbox(), 0
+        inbox, owed, lost_at = self._connection.new_inbox(), 0, 0.0
 
         async def work(message: Message) -> None:
             try:
@@ -106,14 +108,14 @@ class Queue:
         try:
             while True:
                 self._changed.clear()
+                if (now := time.monotonic()) >= lost_at:
+                    owed, lost_at = 0, now + _PULL_PATIENCE  # the pull, or its end, was lost
                 if not owed and (free := room() - self._in_hand) > 0:
-                    owed = free
+                    owed, lost_at = free, now + _PULL_PATIENCE
                     pull = msgspec.json.encode({"batch": free, "expires": int(_PULL_SECONDS * 1e9)})
                     self._connection.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.stream}.{self.name}", pull, inbox)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_PULL_SECONDS * 1.25):
+                    async with asyncio.timeout(lost_at - now):
                         await self._changed.wait()
-                        continue
-                owed = 0  # the pull, or its end, was lost
         finally:
             unsubscribe()

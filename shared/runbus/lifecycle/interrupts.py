@@ -25,6 +25,12 @@ class Questions(msgspec.Struct, frozen=True, omit_defaults=True):
     open: list[JsonObject] = []
     closed: dict[str, str] = {}
     """The digest of the answer that each recently closed interrupt got."""
+    version: int = 0
+    """The history's, when the open ones were asked."""
+
+    def known_at(self, version: int) -> "Questions":
+        """A request answers no question that was asked after it arrived, even one with the same id."""
+        return self if self.version <= version else Questions([], self.closed)
 
 
 def fresh_answers(questions: Questions, resume: list[JsonObject], now: float) -> list[Answer]:
@@ -46,20 +52,21 @@ def fresh_answers(questions: Questions, resume: list[JsonObject], now: float) ->
             answers.append(Answer(name, entry["status"], entry.get("payload"), msgspec.convert(interrupt, Interrupt)))
         elif name not in questions.closed:
             raise _refusal(name, "is not open on this thread")
-        elif entry["status"] == "resolved" and questions.closed[name] != _digest(entry):
+        elif entry["status"] == "resolved" and questions.closed[name] != _digest("resolved", entry.get("payload")):
             earlier = "was cancelled" if questions.closed[name] == _UNANSWERED else "already has another answer"
             raise _refusal(name, f"{earlier}; send it as cancelled to go on")
     return answers
 
 
-def after_run(questions: Questions, resume: list[JsonObject], asked: list[JsonObject]) -> Questions:
+def after_run(
+    questions: Questions, answers: list[Answer], resumed: bool, asked: list[JsonObject], version: int
+) -> Questions:
     """A run that began closes whatever was open, answered or not, and may leave new questions."""
-    given = {entry["interruptId"]: _digest(entry) for entry in resume}
-    repeats_only = bool(given) and not any(interrupt["id"] in given for interrupt in questions.open)
-    if repeats_only and not asked:
+    given = {answer.interrupt_id: _digest(answer.status, answer.payload) for answer in answers}
+    if resumed and not (answers or asked):  # it only repeated itself
         return questions
     closed = questions.closed | {each["id"]: given.get(each["id"], _UNANSWERED) for each in questions.open}
-    return Questions(asked, dict(list(closed.items())[-_CLOSED_KEPT:]))
+    return Questions(asked, dict(list(closed.items())[-_CLOSED_KEPT:]), version)
 
 
 def expiry(interrupt: JsonObject) -> float | None:
@@ -99,8 +106,8 @@ def _check_answer(interrupt: JsonObject, payload: Any, now: float) -> None:
             raise _refusal(interrupt["id"], f"needs another payload: {problem.message[:200]} at {problem.json_path}")
 
 
-def _digest(entry: JsonObject) -> str:
-    answer = msgspec.json.encode([entry["status"], entry.get("payload")], order="sorted")
+def _digest(status: str, payload: Any) -> str:
+    answer = msgspec.json.encode([status, payload], order="sorted")
     return hashlib.blake2b(answer, digest_size=12).hexdigest()
 
 

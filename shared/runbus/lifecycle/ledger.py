@@ -33,6 +33,8 @@ class Ledger:
         self.request, self.options, self.limits = request, options, limits
         self.history = history
         """The thread's history, which the holder keeps fresh until the run starts."""
+        self.accepted_version = history.version
+        """The history's version when the request was accepted."""
         self.traceparent = ""
         self.status = Status.QUEUED
         self.progress = Progress()
@@ -100,9 +102,9 @@ class Ledger:
         self.taken = number
         kept: list[Raw] = []
         try:
-            self._charge(batch)
-            if batch.rewind:
-                self._feed([*map(Raw, self._stream.rollback(batch.rewind.messages, batch.rewind.state))], kept)
+            rollback = self._stream.rollback(batch.rewind.messages, batch.rewind.state) if batch.rewind else []
+            self._charge(batch, rollback)
+            self._feed([*map(Raw, rollback)], kept)
             self._feed(events_of(batch), kept)
         except RunbusError as error:
             return self._end(error.to_event(), kept)
@@ -138,18 +140,21 @@ class Ledger:
         if self.ended:
             self.ending = msgspec.json.decode(record.events[-1])
 
-    def fold(self, history: History, accepted_version: int, *, at_head: bool) -> History:
+    def fold(self, history: History, *, at_head: bool) -> History:
         """What the thread remembers once this run has ended."""
         assert self.ending is not None
         if not (self.progress.attempt and self._stream):
             # No agent saw it. What was said is kept, unless it would land inside another run's turn.
             return with_additions(history, self.request.input["messages"]) if at_head else history
-        known = self.progress.history_version if self.request.appends else accepted_version
-        resume = self.request.input.get("resume") or []
+        known = self.progress.history_version if self.request.appends else self.accepted_version
+        answers, resumed = self._answers(self.progress.started_at), bool(self.request.input.get("resume"))
+        history = with_conversation(history, self._in_context(history, self._stream.messages), known)
         return replace(
-            with_conversation(history, self._in_context(history, self._stream.messages), known),
+            history,
             state=self._stream.state,
-            questions=interrupts.after_run(history.questions, resume, interrupts_of(self.ending)),
+            questions=interrupts.after_run(
+                history.questions, answers, resumed, interrupts_of(self.ending), history.version
+            ),
             memo=history.memo | self._memo,
         )
 
@@ -164,7 +169,11 @@ class Ledger:
 
     def _answers(self, now: float) -> list[interrupts.Answer]:
         resume = self.request.input.get("resume")
-        return interrupts.fresh_answers(self.history.questions, resume, now) if resume else []
+        return (
+            interrupts.fresh_answers(self.history.questions.known_at(self.accepted_version), resume, now)
+            if resume
+            else []
+        )
 
     def _open(self) -> list[Raw]:
         sent, state = self.request.input, starting_state(self.history, self.request)
@@ -183,7 +192,10 @@ class Ledger:
             self._stream.feed(event)
         return added
 
-    def _charge(self, batch: Batch) -> None:
+    def _charge(self, batch: Batch, rollback: list[bytes]) -> None:
+        if any(len(event) > self.limits.max_event_bytes for event in rollback):
+            raise self.limits.too_large("The snapshot that would take back a half-written answer", "max_event_bytes")
+        self._size += sum(map(len, rollback))
         self._size += len(batch.events) + sum(len(note.result) + sum(map(len, note.events)) for note in batch.steps)
         if self._size > self.limits.max_run_bytes:
             message = f"The run wrote more than its limit of {self.limits.max_run_bytes:,} bytes (max_run_bytes)."
@@ -242,7 +254,7 @@ class Ledger:
         if trigger is Trigger.ABORT and (error := error_of(event)):
             event = ending_for(error, self.request.input)
         # An agent that says it is done with something half written is wrong, and `verify` tells it so.
-        if trigger in (Trigger.ABORT, Trigger.FAIL) or not self.options.verify:
+        if trigger is not Trigger.FINISH or not self.options.verify:
             events += self._add(self._stream.closers())
         try:
             events += self._add([ending := self._completed(event)])
@@ -251,7 +263,7 @@ class Ledger:
             self._usage = self._usage if refusal.code == "PROTOCOL_VIOLATION" else []
             return self._end(refusal.to_event(), events)
         self.status, self.ending = after(self.status, trigger), ending
-        return self._record(events)
+        return replace(self._record(events), digest=self.request.digest)
 
     def _record(self, events: list[Raw], progress: Progress | None = None) -> Record:
         streaming = self.request.caller.streaming

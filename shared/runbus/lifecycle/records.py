@@ -22,6 +22,10 @@ class StepNote(msgspec.Struct, frozen=True, omit_defaults=True):
     result: Raw = Raw(b"null")
     failure: JsonObject | None = None
     events: list[Raw] = []
+    state: list[Raw] = []
+    """A snapshot of the state at its end, in place of its state events, if it ran beside other steps."""
+    order: int = 0
+    """Steps finished in this order."""
 
 
 class Rewind(msgspec.Struct, frozen=True):
@@ -109,6 +113,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     steps: list[StepNote] = []
     memo: JsonObject = {}
     usage: list[JsonObject] = []
+    digest: str = ""
+    """The request's, on the last record, so that a repeat is known even after its thread has expired."""
     oversized: Oversized | None = None
 
     @property

@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -15,6 +16,7 @@ from runbus.protocol import Context, JsonObject, ResumeEntry, Tool, check_depth,
 T = TypeVar("T")
 Id = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
 
+_ESCAPES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -99,6 +101,8 @@ def decode(body: bytes, shape: type[T], limits: Limits) -> T:
         raise limits.too_large("The request's size in bytes", "max_request_bytes")
     if not check_depth(body, limits.max_json_depth):
         raise limits.too_large("The request's nesting", "max_json_depth")
+    if b"\\ud" in body or b"\\uD" in body:  # JavaScript sends half an emoji when it cuts a string in the wrong place
+        body = _ESCAPES.sub(lambda found: rb"\ufffd" if found["half"] else found[0], body)
     try:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
     except msgspec.ValidationError as error:

@@ -20,6 +20,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from runbus.errors import RunbusError
 from runbus.runtime import logs, traces
 from runbus.runtime.heads import BoundedHeads
 from runbus.runtime.logs import log
@@ -75,11 +76,18 @@ def run_service(name: str, settings: ServiceSettings, main: Callable[[Service], 
     with suppress(ValueError):  # each reader is a socket, and the usual soft limit is 1,024
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    try:
-        with traces.exporting(name):
-            uvloop.run(_serve(Service(name), settings, main))
-    except ExceptionGroup as group:
-        raise sole_cause(group) from None
+    # Not `uvloop.run`, which would wait for ever for an agent that swallows its cancellation.
+    loop = uvloop.new_event_loop()
+    serving = loop.create_task(_serve(Service(name), settings, main))
+    with traces.exporting(name):
+        while not serving.done():
+            with suppress(SystemExit, Exception):  # a task that calls sys.exit() ends only itself
+                loop.run_until_complete(serving)
+    if error := serving.exception():
+        if isinstance(cause := sole_cause(error), RunbusError):
+            raise cause from None
+        log.error("service.failed", exc_info=cause)
+        raise SystemExit(1)
 
 
 def sole_cause(error: BaseException) -> BaseException:
@@ -107,8 +115,11 @@ async def _serve(service: Service, settings: ServiceSettings, main: Callable[[Se
         asyncio.get_running_loop().add_signal_handler(number, stop)
     ops = Starlette(routes=[*service.probes(), Route("/metrics", metrics)])
     async with serve_http(ops, listen(settings.bind, settings.ops_port, "ops_port")):
-        with suppress(asyncio.CancelledError):
-            await work
+        await asyncio.wait([work])
+    if not work.cancelled():
+        work.result()
+    elif not service.stopping.is_set():
+        raise RuntimeError("The service was cancelled from inside, as by a lifespan that raises CancelledError.")
     log.info("service.stopped")
 
 

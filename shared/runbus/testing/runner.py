@@ -83,7 +83,7 @@ async def run_agent(
     assert ledger.ending is not None
     if error := error_of(ledger.ending):
         error.__cause__ = raised
-    history = ledger.fold(history, history.version, at_head=True)
+    history = ledger.fold(history, at_head=True)
     events = [msgspec.json.decode(event) for record in log for event in record.events]
     said, result, interrupts = ledger.said(), ledger.ending.get("result"), interrupts_of(ledger.ending)
     return Outcome(

@@ -1,0 +1,95 @@
+"""Calls a step's function, and reads its result back as the type that the function declares."""
+
+import asyncio
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import msgspec
+
+from runbus.errors import SerializationError
+from runbus.lifecycle.keys import derive_id
+from runbus.protocol import encode
+
+_THREADS = 1000
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @functools.cached_property
+    def _plain(self) -> Any:
+        """The function itself, behind any partial, decorator or object."""
+        function = self.function
+        while isinstance(function, functools.partial):
+            function = function.func
+        function = inspect.unwrap(function)
+        return function if inspect.isroutine(function) or inspect.isclass(function) else type(function).__call__
+
+    @functools.cached_property
+    def decoder(self) -> "msgspec.json.Decoder[Any]":
+        """Ask for this before the call, so that a type which cannot be stored is refused before any side effect."""
+        plain = self._plain
+        returns = plain if inspect.isclass(plain) else getattr(plain, "__annotations__", {}).get("return", Any)
+        try:
+            if isinstance(returns, str) or typing.get_args(returns):
+                holder = type("Returns", (), {"__annotations__": {"return": returns}})
+                returns = typing.get_type_hints(holder, plain.__globals__, _enclosed(plain))["return"]
+            return msgspec.json.Decoder(returns, dec_hook=_from_json)
+        except (NameError, TypeError) as error:
+            raise SerializationError(f"A step cannot store the return type of {plain.__name__}: {error}.") from error
+
+    def fingerprint(self) -> str:
+        """Stands for those arguments that are data."""
+        parts = []
+        for value in (*self.args, *self.kwargs.values()):
+            with suppress(SerializationError):
+                parts.append(encode(value))
+        return derive_id(*parts)[:12]
+
+    async def make(self, key: str) -> Any:
+        code, kwargs = getattr(self._plain, "__code__", None), self.kwargs
+        if code and "idempotency_key" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            kwargs = {"idempotency_key": key} | kwargs
+        bound = functools.partial(self.function, *self.args, **kwargs)
+        if inspect.iscoroutinefunction(self._plain):
+            return await bound()
+        limiter = _limiter(asyncio.get_running_loop())
+        value = await anyio.to_thread.run_sync(bound, abandon_on_cancel=True, limiter=limiter)
+        return await value if inspect.isawaitable(value) else value
+
+    def read(self, result: bytes) -> Any:
+        """The first attempt gets its result from JSON too, so that no attempt sees what another could not."""
+        try:
+            return self.decoder.decode(result)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise SerializationError(f"A step's result does not fit its return type: {error}.") from error
+
+
+def _enclosed(function: Any) -> dict[str, Any]:
+    """The local names that a nested function uses, which its annotation may be one of."""
+    names = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            names[name] = cell.cell_contents
+    return names
+
+
+def _from_json(kind: type[Any], value: Any) -> Any:
+    if hasattr(kind, "model_validate"):
+        return kind.model_validate(value)
+    raise TypeError(f"{kind.__name__} cannot be read from JSON")
+
+
+@functools.lru_cache(maxsize=1)
+def _limiter(_: asyncio.AbstractEventLoop) -> anyio.CapacityLimiter:
+    """The default allows 40 threads, which a few slow steps would use up."""
+    return anyio.CapacityLimiter(_THREADS)
