@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from runbus.broker.streams import REQUESTS, STORES
+from runbus.broker.streams import OUTBOX, REQUESTS, SENDS, STORES
 from runbus.errors import CATALOGUE
 from runbus.verifier.capacity import ADMISSION_SHARE
 
 _JOB = 'job=~".+"'  # the chart narrows this to its own release
 _CALLERS_FAULTS = "|".join(entry.code for entry in CATALOGUE.values() if entry.kind in ("request", "access"))
 _NEVER_HEAL = "LLM_AUTH|QUOTA_EXCEEDED|MODEL_NOT_FOUND|CONFIG|SKILL|INTERNAL|OUTCOME_UNKNOWN"
-_CAPPED = "|".join(store.name for store in STORES if store.needs_room or store is REQUESTS)
+_CAPPED = "|".join(store.name for store in STORES if store.needs_room or store in (REQUESTS, SENDS, OUTBOX))
 _LIST_THEM = (
     "List them, with the fix: runbus errors"
     '{{ if ne $labels.agent "-" }} --agent {{ $labels.agent }}{{ end }}'
@@ -149,6 +149,22 @@ def rules() -> dict[str, Any]:
             + " > 0",
             "{{ $labels.provider }}:{{ $labels.model }} keeps failing.",
             "Runs go to its fallback if they have one. The Models dashboard shows the code.",
+        ),
+        _alert(
+            "ChannelStuck",
+            "warning",
+            "5m",
+            f"max by (job, channel) (runbus_outbox_oldest_seconds{{{_JOB}}}) > 900",
+            "A message to {{ $labels.channel }} has waited for over 15 minutes.",
+            "`runbus outbox --status pending` shows the last error.",
+        ),
+        _alert(
+            "MessagesGivenUp",
+            "warning",
+            "0m",
+            _count("runbus_messages_given_up_total", "channel", window="15m") + " > 0",
+            "Messages to {{ $labels.channel }} were given up.",
+            "`runbus outbox --status dead` lists them, and `runbus outbox retry` sends them again.",
         ),
     ]
     return {"groups": [{"name": "runbus", "rules": alerts}]}

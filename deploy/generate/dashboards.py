@@ -161,6 +161,24 @@ def runs() -> Dashboard:
             ),
             graph("Commit latency", quantiles("commit", JOB), "s", "One append to the log."),
         ],
+        "Channels": [
+            graph("Attempts to send", {"{{channel}} {{outcome}}": seen("sends", JOB, "channel, outcome")}, "ops"),
+            graph("Messages waiting", {"{{channel}}": f"max by (channel) (runbus_outbox_waiting{{{JOB}}})"}),
+            graph("Longest wait", {"{{channel}}": f"max by (channel) (runbus_outbox_oldest_seconds{{{JOB}}})"}, "s"),
+            graph(
+                "Messages given up",
+                {"{{channel}}": seen("messages_given_up", JOB, "channel")},
+                "ops",
+                "`runbus outbox` lists them.",
+                span=12,
+            ),
+            graph(
+                "Inbound messages",
+                {"{{channel}} {{outcome}}": seen("inbound_messages", JOB, "channel, outcome")},
+                "ops",
+                span=12,
+            ),
+        ],
         "Services": [
             graph("Replicas connected to the broker", {"{{service}}": f"sum by (service) ({connected})"}),
             graph("Replicas cut off from the broker", {"{{service}}": f"sum by (service) (1 - {connected})"}),

@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from runbus.cli.known_settings import settings_classes
+from runbus.delivery.channels.settings import SECRET_KEYS
 
 Schema = dict[str, Any]
 
@@ -21,6 +22,17 @@ _QUANTITY = "[1-9][0-9]*[MGT]i?"
 _BYTES = {"type": ["integer", "string", "null"], "minimum": 1, "pattern": "^[0-9]+ ?([kKmMgGtT]i?[bB]?)?$"}
 _STRINGS = {"type": "object", "additionalProperties": {"type": "string"}}
 _AMOUNTS = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
+_VARIABLE = _text(r"\$\{[A-Za-z0-9_]+\}")
+_CHANNEL = {
+    "type": "object",
+    "required": ["type"],
+    "propertyNames": _text("[a-z_]+"),
+    "properties": {
+        "type": {"enum": ["webhook", "worker", "whatsapp"]},
+        "phone_number_id": {"type": "string"},  # as a number it would lose digits
+        **{key: {"anyOf": [_VARIABLE, _list_of(_VARIABLE)]} for key in SECRET_KEYS},
+    },
+}
 
 # By a key's path, or the end of it, wherever the default does not say enough.
 _SPECIAL: dict[str, Schema] = {
@@ -44,6 +56,7 @@ _SPECIAL: dict[str, Schema] = {
     "externalNats.auth": {"enum": ["none", "password", "token", "creds"]},
     "externalNats.replicas": {"type": "integer", "minimum": 1, "maximum": 5},
     "keda.agents": _list_of(_NAME),
+    "channels": {"type": "object", "propertyNames": _NAME, "additionalProperties": _CHANNEL},
     "test.agent": _NAME,
     "labels": _STRINGS,
     "annotations": _STRINGS,

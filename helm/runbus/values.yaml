@@ -42,6 +42,11 @@ store:
   keepEvents: null
   keepResults: null
 
+# Where outbound messages go, by name, as in docs/channels.md. This goes into a ConfigMap, so each secret is written
+# as "${VARIABLE}", and comes from a Secret of yours in delivery.pod.envFrom.
+#   crm: {type: webhook, url: "https://crm.example.com/hooks/runbus", secret: "${CRM_SECRET}"}
+channels: {}
+
 # Any other setting by its own name, as in runbus.toml: `lease: 10`. This goes into ConfigMaps, so no secrets.
 # Each service and each host also has `settings` of its own, which win.
 settings: {}

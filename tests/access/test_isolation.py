@@ -27,6 +27,10 @@ EXPECTED = {
     "POST /owners/{owner}/profile": (403, 403),
     "GET /telemetry/turn-calls": (403, 403),
     "GET /telemetry/failures": (403, 403),
+    "POST /messages": (403, 403),
+    "GET /messages/{message}": (403, 403),
+    "GET /channels/{channel}": (404, 404),
+    "POST /channels/{channel}": (404, 404),
 }
 
 
@@ -38,7 +42,9 @@ def test_every_route_is_walked():
 async def test_a_route_shows_nothing_to_nobody_or_to_the_wrong_owner(stack, route):
     method, template = route.split()
     name, body = uuid.uuid4().hex, request_body("private words")
-    path = template.format(agent="echo", thread=body["threadId"], run=body["runId"], owner=name)
+    path = template.format(
+        agent="echo", thread=body["threadId"], run=body["runId"], owner=name, message=name, channel=name
+    )
     same_ids = body | {"messages": [], "runId": "another"}
     async with (
         Caller(stack.url) as nobody,
@@ -50,7 +56,8 @@ async def test_a_route_shows_nothing_to_nobody_or_to_the_wrong_owner(stack, rout
         answers = [await who.request(method, path, json=same_ids) for who in (nobody, stranger)]
         assert await owner.thread(body) == before
         answers.append(await owner.request(method, path, json=same_ids))
-    assert [each.status_code for each in answers] == [200 if path == "/session" else 401, *EXPECTED[route]]
+    to_nobody = {"/session": 200, "/channels/{channel}": 404}.get(template, 401)
+    assert [each.status_code for each in answers] == [to_nobody, *EXPECTED[route]]
     assert not any("private words" in each.text for each in answers[:2])
 
 
@@ -89,12 +96,21 @@ async def test_erasing_an_owner_ends_their_runs_and_leaves_their_marker_in_no_st
         await backend.run("brief", request_body(marker))
         await backend.cancel(request_body())
         await nats.submit("echo", {"messages": marker, "runbus": {"owner": marker}})
+        await backend.run("echo", request_body(marker, runbus={"replyTo": {"channel": "undeclared", "to": marker}}))
+        await eventually(lambda: nats.stored("RUNBUS_RECEIPTS", f"runbus.receipt.*.{marker}"))
+
+        async def is_taken_in():
+            return not await nats.count("RUNBUS_SENDS")
+
+        await eventually(is_taken_in)
         for _ in range(3):
             await backend.start("pairs", request_body(marker))
         async with user.open("hold", running := request_body(marker)) as stream:
             await stream.until("TOOL_CALL_ARGS")
             await user.start("echo", request_body(marker * 20_000, thread=running["threadId"]))
-            used = "REQUESTS READY CONTROL LOG PAYLOADS THREADS HISTORIES EXPIRIES RESULTS INPUTS QUOTAS"
+            used = (
+                "REQUESTS READY CONTROL LOG PAYLOADS THREADS HISTORIES EXPIRIES RESULTS INPUTS QUOTAS OUTBOX RECEIPTS"
+            )
             assert await nats.streams_with(marker) == {f"RUNBUS_{name}" for name in used.split()}
             assert (await backend.delete(f"/owners/{marker}")).status_code == 204
             assert (await stream.rest())[-1]["code"] == "CANCELLED"

@@ -97,3 +97,13 @@ RunbusModelDown:
   quiet: # its last call failed long ago
     - runbus_model_breaker_open{provider="p",model="m"} 1x30
     - runbus_model_calls_total{provider="p",model="m",outcome="NETWORK"} 0 1x30
+RunbusChannelStuck:
+  fires: ['runbus_outbox_oldest_seconds{channel="crm"} 0+60x30']
+  labels: {channel: crm}
+  says: {summary: A message to crm has waited for over 15 minutes.}
+  quiet: ['runbus_outbox_oldest_seconds{channel="crm"} 0+60x25 30x5']
+RunbusMessagesGivenUp:
+  fires: ['runbus_messages_given_up_total{channel="crm"} 0x25 1x5']
+  labels: {channel: crm}
+  says: {summary: Messages to crm were given up.}
+  quiet: ['runbus_messages_given_up_total{channel="crm"} 0 1x30']

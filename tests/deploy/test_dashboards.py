@@ -15,6 +15,8 @@ from runbus.worker import Worker
 from tests.deploy.agents import stock
 from tests.deploy.chart import CHART, EVERYTHING, render, run
 from tests.models.fake_provider import FakeProvider, Say, failure
+from tests.outbox.receiver import Receiver
+from tests.outbox.sending import reaches, send
 from tests.stack import Caller, Stack, eventually, free_port, request_body
 from tests.stack.processes import ROOT, Process
 
@@ -37,12 +39,13 @@ class Including(dict):
 CALLS = [("1", "look_up", '{"order": "A"}'), ("2", "stock", '{"item": "B"}'), ("3", "look_up", '{"order": []}')]
 SOME = Positive()
 ERRORS = {"AGENT_ERROR": 3, "OTHER": 1, "PROTOCOL_VIOLATION": 1, "TIMEOUT": 1, "AGENT_NOT_FOUND": 2}
-KINDS = {"agent": 4, "protocol": 1, "service": 1, "request": 2}
+ERRORS |= {"SEND_REJECTED": 1}
+KINDS = {"agent": 4, "protocol": 1, "service": 1, "request": 2, "delivery": 1}
 ROWS = {"script AGENT_ERROR": 3, "script OTHER": 1, "script PROTOCOL_VIOLATION": 1, "hasty TIMEOUT": 1}
-ROWS |= {"- AGENT_NOT_FOUND": 2}
+ROWS |= {"- AGENT_NOT_FOUND": 2, "- SEND_REJECTED": 1}
 ENDINGS = {"echo": 4, "script": 5, "hasty": 1, "hold": 1, "order": 1, "block": 1, "helper": 1}
 STORY = {
-    "Errors": {"": 8},
+    "Errors": {"": 9},
     "Runs that failed": {"": 6 / 14},
     "Recovered runs": {"": 1},
     "Cancelled runs": {"": 1},
@@ -50,11 +53,11 @@ STORY = {
     "Find the runs, and start them again": ROWS,
     "By code": ERRORS,
     "By kind": KINDS,
-    "By agent": {"script": 5, "hasty": 1, "-": 2},
-    "Share by code": {code: count / 8 for code, count in ERRORS.items()},
-    "Share by kind": {kind: count / 8 for kind, count in KINDS.items()},
+    "By agent": {"script": 5, "hasty": 1, "-": 3},
+    "Share by code": {code: count / 9 for code, count in ERRORS.items()},
+    "Share by kind": {kind: count / 9 for kind, count in KINDS.items()},
     "Share of each agent's runs that fail": dict.fromkeys(ENDINGS, 0) | {"script": 1, "hasty": 1},
-    "Retryable against final": {"retryable": 1, "final": 7},
+    "Retryable against final": {"retryable": 1, "final": 8},
     "Violations": {"script not-open": 1},
     "Retries": Including({"verifier run": 1, "host PROVIDER_UNAVAILABLE": 1}),
     "Recoveries": {"order error": 1},
@@ -75,6 +78,11 @@ STORY = {
     "Host load": {"host-0": 2 / 10},
     "Store use": Including({"log": SOME, "threads": SOME, "results": SOME}),
     "Commit latency": {"p50": SOME, "p95": SOME},
+    "Attempts to send": {"crm OK": 1, "crm SEND_REJECTED": 1, "crm SEND_FAILED": 1, "sms OK": 1},
+    "Messages waiting": {"crm": 1, "sms": 0},
+    "Longest wait": {"crm": SOME, "sms": 0},
+    "Messages given up": {"crm": 1},
+    "Inbound messages": {"sms run": 1},
     "Replicas connected to the broker": {"verifier": 2, "delivery": 1, "host": 1},
     "Replicas cut off from the broker": {"verifier": 0, "delivery": 0, "host": 0},
     "CPU": dict.fromkeys(["verifier verifier-0", "verifier verifier-1", "delivery delivery-0", "host host-0"], SOME),
@@ -144,9 +152,13 @@ class Prometheus(Process):
         return shown
 
 
-async def play(caller, provider):
-    for _ in range(4):
+async def play(caller, provider, receiver, worker):
+    for _ in range(3):
         await caller.run("echo")
+    await worker.ingest("sms", "ana", "Hi", message_id="1")
+    receiver.script("ana", 200, 400, (503, {"retry-after": "3000"}, {}))
+    for status in ("sent", "dead", "pending"):
+        await reaches(caller, await send(caller, "ana", channel="crm"), status, attempts=1)
     stray = {"type": "TEXT_MESSAGE_END", "messageId": "never-started"}
     for props in [*[{"crash": "Oh."}] * 3, {"fail": "No.", "code": "MY_OWN"}, {"events": [stray]}]:
         await caller.run("script", request_body(props=props))
@@ -165,11 +177,13 @@ async def play(caller, provider):
 
 @pytest.fixture(scope="module")
 async def prometheus(tmp_path_factory):
-    with FakeProvider() as provider, ExitStack() as running:
+    with FakeProvider() as provider, Receiver() as receiver, ExitStack() as running:
         settings = {"lease": 60, "max_runs": 10, "model_retry_delay": 0, "PYTHONPATH": ROOT, **provider.environment()}
+        settings["channels"] = json.dumps({"crm": receiver.channel(), "sms": {"type": "worker", "agent": "echo"}})
         stack = Stack(tmp_path_factory.mktemp("dashboards"), ROOT / "tests/deploy/agents.py", **settings)
         running.enter_context(stack.start(verifiers=2))
-        serving = asyncio.create_task((worker := Worker(stack.url, key="", tools=[stock])).serve())
+        worker = Worker(stack.url, key="", tools=[stock], name="sms", on_send=lambda _: None)
+        serving = asyncio.create_task(worker.serve())
         await eventually(lambda: stack.metric("runbus_workers"))
         running.callback((prometheus := Prometheus(stack)).kill)
         prometheus.wait_ready()
@@ -181,11 +195,12 @@ async def prometheus(tmp_path_factory):
         await eventually(lambda: stack.metric("runbus_hosts", agent="helper") == 2)
         await scraped_afresh()
         async with Caller(stack.url) as caller:
-            await play(caller, provider)
+            await play(caller, provider, receiver, worker)
             for body in (waiting := [request_body() for _ in range(5)]):
                 await caller.start("pairs", body)
             async with caller.follow(waiting[0]):
                 gauges = {"runbus_queue_depth": 2 * 3, "runbus_runs_active": 2, "runbus_readers": 1}
+                gauges |= {"runbus_outbox_waiting": 1}
                 await eventually(lambda: all(stack.metric(name) == value for name, value in gauges.items()))
                 await scraped_afresh()
                 await eventually(prometheus.fix_moment, 120)

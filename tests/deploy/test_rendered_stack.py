@@ -9,10 +9,13 @@ import pytest
 
 from runbus.broker.profiles import ADVANCE_PROFILE, CHANGE_PROFILE, READ_PROFILE
 from runbus.worker import Worker
+from tests.cli.shell import Shell
 from tests.deploy.agents import stock
-from tests.deploy.chart import render
+from tests.deploy.chart import Refused, render
 from tests.deploy.pods import Release
 from tests.models.fake_provider import FakeProvider, Say
+from tests.outbox.receiver import SECRET, Receiver
+from tests.outbox.sending import reaches, send
 from tests.stack import Caller, eventually, request_body, wait_until
 from tests.stack.processes import ROOT
 from tests.stack.talking import path_of, text_of
@@ -32,12 +35,20 @@ def provider():
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory, provider):
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory, provider, receiver):
     directory = tmp_path_factory.mktemp("release")
     variables = {"JOURNAL": directory / "journal", "PYTHONPATH": ROOT, **provider.environment()}
     pod = {"env": [{"name": name, "value": str(value)} for name, value in variables.items()]}
     hosts = [{"name": "tests", "app": "tests.deploy.agents:app", "pod": pod}]
     values = {"existingSecret": "keys", "hosts": hosts, "auth": {"guests": True}, "settings": {"lease": 30}}
+    values["channels"] = {"hook": receiver.channel(secret="${HOOK_SECRET}", concurrency=2)}
+    values["delivery"] = {"pod": {"env": [{"name": "HOOK_SECRET", "value": SECRET}]}}
     with Release(render(values), directory, {"keys": KEYS}) as release:
         for broker in release.start_brokers():
             broker.wait_ready()
@@ -125,6 +136,34 @@ async def test_a_host_reaches_a_tool_worker_and_stores_call_records_from_its_own
     worker.stop()
     await serving
     assert forbidden(release) == []
+
+
+async def test_the_users_are_enough_to_publish_send_give_up_and_retry_a_message(
+    release, receiver, tmp_path, capsys, monkeypatch
+):
+    receiver.script("cy", 400, 503)
+    async with connect(release, "publisher") as publisher, Caller(release.url, KEYS["api-keys"]) as caller:
+        await publisher.jetstream(timeout=30).publish("runbus.send.hook", b'{"to": "cy", "text": "First"}')
+        [refused] = await eventually(lambda: receiver.tried("cy"), 90)
+        await reaches(caller, refused.body["id"], "dead")
+        await reaches(caller, await send(caller, "cy", "Second"), "sent")
+        user = (
+            "--nats-url",
+            release.nats_url(),
+            "--nats-user",
+            "client",
+            "--nats-password",
+            KEYS["nats-client-password"],
+        )
+        done = await asyncio.to_thread(Shell(tmp_path, capsys, monkeypatch), "outbox", "retry", "--all", "-y", *user)
+        assert done.code == 0, done.err
+        await reaches(caller, refused.body["id"], "sent")
+    assert forbidden(release) == []
+
+
+def test_a_channels_secret_cannot_be_written_into_the_values():
+    with pytest.raises(Refused, match="secret"):
+        render({"channels": {"crm": {"type": "webhook", "url": "http://127.0.0.1:1", "secret": SECRET}}})
 
 
 @pytest.mark.parametrize("ask", [READ_PROFILE, CHANGE_PROFILE, ADVANCE_PROFILE], ids=lambda ask: ask.name)

@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 
 from runbus.lifecycle.records import FORMAT
+from tests.outbox.receiver import Receiver
+from tests.outbox.sending import reaches, send
 from tests.stack import Caller, Stack, bare, eventually, request_body
 
 # A small max_payload, so that chunks appear in a small fixture.
@@ -14,7 +16,12 @@ ANA = "ana@example.com"
 LONG = "long " * 1000
 
 
-async def record(stack):
+def options(receiver):
+    """A waiting message is kept for a century, so that the fixture's does not run out."""
+    return OPTIONS | {"channels": json.dumps({"hook": receiver.channel()}), "send_for": 99 * 365 * 86400}
+
+
+async def record(stack, receiver):
     async with Caller(stack.url, owner=ANA) as http, bare(stack.nats_url) as nats:
         runs = {
             "order": request_body(thread="chat", run="stepped"),
@@ -30,6 +37,9 @@ async def record(stack):
         await eventually(lambda: nats.stored("RUNBUS_LOG", "runbus.log.*.busy.was-waiting"))
         await http.cancel(request_body(thread="chat", run="never"))
         await http.post(f"/owners/{ANA}/profile", json={"fields": {"name": "Ana"}})
+        for status, answer in {"sent": 200, "dead": 400, "pending": 500}.items():
+            receiver.rules[status] = lambda _, answer=answer: answer
+            await reaches(http, await send(http, status, f"Was {status}.", idempotencyKey="k"), status, attempts=1)
         await asyncio.sleep(0.5)
         for service in stack.services:
             service.kill()
@@ -49,8 +59,12 @@ async def record(stack):
 
 
 async def main():
-    with tempfile.TemporaryDirectory() as directory, Stack(Path(directory), **OPTIONS).start() as stack:
-        lines = [json.dumps(each) + "\n" async for each in record(stack)]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Receiver() as receiver,
+        Stack(Path(directory), **options(receiver)).start() as stack,
+    ):
+        lines = [json.dumps(each) + "\n" async for each in record(stack, receiver)]
     Path(__file__).with_name(f"format-{FORMAT}.jsonl").write_text("".join(lines))
 
 

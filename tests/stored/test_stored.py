@@ -1,11 +1,15 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from runbus.broker.outbound import Letter
 from runbus.lifecycle.records import FORMAT
+from tests.outbox.receiver import Receiver
+from tests.outbox.sending import reaches, send
 from tests.stack import Caller, Stack, bare, code_of, eventually, request_body, text_of
-from tests.stored.record import ANA, LONG, OPTIONS
+from tests.stored.record import ANA, LONG, options
 
 
 def ids(thread, run=""):
@@ -24,11 +28,13 @@ async def restore(nats, rows):
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 async def test_what_a_release_stored_opens_whole(tmp_path, version):
     rows = [json.loads(line) for line in Path(__file__).with_name(f"format-{version}.jsonl").read_text().splitlines()]
-    with Stack(tmp_path, **OPTIONS).start(hosts=0, verifiers=0) as stack:
+    with Receiver() as receiver, Stack(tmp_path, **options(receiver)).start(0, 0, 0) as stack:
+        stack.add("delivery", channels="{}").wait_ready()
         async with Caller(stack.url, owner=ANA) as http, bare(stack.nats_url) as nats:
             await restore(nats, rows)
             for kind in ("verifier", "host"):
                 stack.add(kind).wait_ready()
+            sending = stack.add("delivery")
 
             assert text_of(await http.events(ids("chat", "stepped"))) == "One moment.Found it.It will arrive."
             assert len(text_of(await http.events(ids("long", "large")))) == 9000
@@ -58,6 +64,13 @@ async def test_what_a_release_stored_opens_whole(tmp_path, version):
                 return (await http.get("/threads/brief")).status_code == 404
 
             await eventually(brief_has_expired)
+
+            async with Caller(sending.wait_ready().url, owner=ANA) as backend:
+                for was, becomes in {"sent": "sent", "dead": "dead", "pending": "sent"}.items():
+                    await reaches(backend, await send(backend, was, idempotencyKey="k"), becomes)
+            assert [post.body["text"] for post in receiver.posts] == ["Was pending."]
+            [dead] = await nats.stored("RUNBUS_OUTBOX", "runbus.outbox.dead.>")
+            assert msgspec.json.decode(dead.data, type=Letter).message.text == "Was dead."
 
 
 async def test_a_record_from_a_later_release_is_refused_and_left_alone(tmp_path):

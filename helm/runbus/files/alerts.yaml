@@ -66,7 +66,7 @@ groups:
       description: The host's `loop.blocked` log entries show where.
       runbook_url: docs/runbook.md#runbusloopblocked
   - alert: RunbusStoreFilling
-    expr: max by (job, store) (runbus_store_bytes{job=~".+", store=~"requests|ready|log|payloads|threads|histories|expiries|results"} / runbus_store_limit_bytes) >= 0.65 < 0.8
+    expr: max by (job, store) (runbus_store_bytes{job=~".+", store=~"requests|ready|log|payloads|threads|histories|expiries|results|sends|outbox"} / runbus_store_limit_bytes) >= 0.65 < 0.8
     for: 10m
     labels:
       severity: warning
@@ -75,7 +75,7 @@ groups:
       description: Enlarge the store or keep less, before new runs are refused.
       runbook_url: docs/runbook.md#runbusstorefilling
   - alert: RunbusStoreFull
-    expr: max by (job, store) (runbus_store_bytes{job=~".+", store=~"requests|ready|log|payloads|threads|histories|expiries|results"} / runbus_store_limit_bytes) >= 0.8
+    expr: max by (job, store) (runbus_store_bytes{job=~".+", store=~"requests|ready|log|payloads|threads|histories|expiries|results|sends|outbox"} / runbus_store_limit_bytes) >= 0.8
     for: 1m
     labels:
       severity: critical
@@ -119,3 +119,21 @@ groups:
       summary: '{{ $labels.provider }}:{{ $labels.model }} keeps failing.'
       description: Runs go to its fallback if they have one. The Models dashboard shows the code.
       runbook_url: docs/runbook.md#runbusmodeldown
+  - alert: RunbusChannelStuck
+    expr: max by (job, channel) (runbus_outbox_oldest_seconds{job=~".+"}) > 900
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: A message to {{ $labels.channel }} has waited for over 15 minutes.
+      description: '`runbus outbox --status pending` shows the last error.'
+      runbook_url: docs/runbook.md#runbuschannelstuck
+  - alert: RunbusMessagesGivenUp
+    expr: sum by (job, channel) (increase(runbus_messages_given_up_total{job=~".+"}[15m])) > 0
+    for: 0m
+    labels:
+      severity: warning
+    annotations:
+      summary: Messages to {{ $labels.channel }} were given up.
+      description: '`runbus outbox --status dead` lists them, and `runbus outbox retry` sends them again.'
+      runbook_url: docs/runbook.md#runbusmessagesgivenup

@@ -29,6 +29,11 @@ delivery:
     - "{ns}.send.*"
     - "{ns}.payload.>"
     - "{ns}.quota.*"
+    - "{ns}.outbox.>"
+    - "{ns}.receipt.>"
+    - "{ns}.contact.*"
+    - "{ns}.channel.*"
+    - "{ns}.nudge.*"
     - "{ns}.ask.*"
     - "{ns}.tool.>"
     - "{ns}.workers"
@@ -37,8 +42,13 @@ delivery:
     - $JS.API.STREAM.INFO.*
     - $JS.API.STREAM.MSG.GET.*
     - $JS.API.STREAM.MSG.DELETE.{NS}_PAYLOADS
-  pages: [LOG, THREADS, RESULTS, CALLS] # streams that it reads through consumers of its own
+    - $JS.API.STREAM.MSG.DELETE.{NS}_SENDS
+    - $JS.API.STREAM.MSG.DELETE.{NS}_OUTBOX
+    - $JS.API.STREAM.MSG.DELETE.{NS}_RECEIPTS
+  pages: [LOG, THREADS, RESULTS, CALLS, OUTBOX] # streams that it reads through consumers of its own
   subscribe:
+    - "{ns}.send.*"
+    - "{ns}.nudge.*"
     - "{ns}.events.>"
     - "{ns}.agent.*"
     - "{ns}.readers"
@@ -98,14 +108,18 @@ client:
     - "{ns}.ask.*"
     - "{ns}.agent.*"
     - "{ns}.host.all"
+    - "{ns}.outbox.>"
+    - "{ns}.receipt.>"
+    - "{ns}.nudge.*"
     - "{ns}.readers"
     - "{ns}.workers"
     - $JS.API.INFO
     - $JS.API.STREAM.INFO.*
     - $JS.API.STREAM.MSG.GET.*
     - $JS.API.STREAM.MSG.DELETE.{NS}_PAYLOADS
+    - $JS.API.STREAM.MSG.DELETE.{NS}_OUTBOX
     - $JS.API.CONSUMER.INFO.>
-  pages: [LOG, THREADS, RESULTS, CALLS]
+  pages: [LOG, THREADS, RESULTS, CALLS, OUTBOX]
   subscribe:
     - "{ns}.events.>"
     - "{ns}.results.>"

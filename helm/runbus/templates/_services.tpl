@@ -6,6 +6,9 @@
 {{- $access := dict "auth" $auth.mode "guests" $auth.guests "allowed_origins" $auth.allowedOrigins
       "trusted_proxies" $auth.trustedProxies "jwks_url" $auth.jwksUrl "jwt_issuer" $auth.jwtIssuer
       "jwt_audience" $auth.jwtAudience "delivery_drain" $v.delivery.drain "worker_drain" $v.delivery.workerDrain -}}
+{{- if $v.channels -}}
+{{- $_ := set $access "channels" $v.channels -}}
+{{- end -}}
 {{- /* Grace: 5 s for load balancers to notice, the two drains, and 10 s to close. */ -}}
 {{- $delivery := dict "kind" "delivery" "component" "delivery" "args" (list "--port" "8080")
       "grace" (add $v.delivery.workerDrain $v.delivery.drain 15) "own" $access -}}

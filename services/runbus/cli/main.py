@@ -22,6 +22,7 @@ COMMANDS = {
         "agents": ("agents", "List the agents, or remove one."),
         "errors": ("failures", "List failed runs with their fixes, or explain error codes."),
         "retry": ("failures", "Start failed runs again."),
+        "outbox": ("outbox", "List, show, retry or drop outbound messages."),
         "token": ("token", "Mint an end user's token, for trying things."),
         "doctor": ("doctor", "Check settings, broker, stores, services and agents."),
     },

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from runbus.broker.outbound import Outbound
 from runbus.broker.results import Result
 from runbus.broker.views import Accepted
 from runbus.delivery.api import PREFIX, Operation, json_response
@@ -58,6 +59,7 @@ _CHANNELS: list[tuple[str, str, Literal["send", "receive"], Any, Any, str]] = [
     ("events", f"events.{_RUN}", "send", EventPage, None, "A run's events as they are stored."),
     ("read", f"read.{_RUN}", "receive", Cursor, EventPage, "Request the page of events after an offset."),
     ("results", "results.{agent}.{status}.{code}.{owner}", "send", Result, None, "Every ending and refusal."),
+    ("send", "send.{channel}", "receive", Outbound, None, "Queue an outbound message."),
 ]
 
 

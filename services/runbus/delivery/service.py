@@ -8,6 +8,9 @@ from runbus.broker.wire import Message
 from runbus.delivery import descriptions, metrics
 from runbus.delivery.api import Api, Desk
 from runbus.delivery.browser import routes as browser
+from runbus.delivery.channels.whatsapp import receiving
+from runbus.delivery.outbox import routes as messages
+from runbus.delivery.outbox.post import run_outbox
 from runbus.delivery.routes import callers, operators, runs, threads
 from runbus.delivery.settings import DeliverySettings
 from runbus.delivery.workers import profiles
@@ -18,7 +21,15 @@ from runbus.runtime.mode import is_dev
 from runbus.runtime.service import Service, listen, serve_http
 from runbus.runtime.tasks import Tasks, every
 
-OPERATIONS = [*runs.OPERATIONS, *threads.OPERATIONS, *callers.OPERATIONS, *operators.OPERATIONS, *profiles.OPERATIONS]
+OPERATIONS = [
+    *runs.OPERATIONS,
+    *threads.OPERATIONS,
+    *callers.OPERATIONS,
+    *operators.OPERATIONS,
+    *profiles.OPERATIONS,
+    *messages.OPERATIONS,
+    *receiving.OPERATIONS,
+]
 
 _PATIENCE = 10.0  # seconds that a request waits for the broker: longer than an election
 _IDLE_CONNECTION_SECONDS = 75  # above the usual load balancer's 60, which would otherwise reuse a closing connection
@@ -42,7 +53,8 @@ async def serve(service: Service, settings: DeliverySettings) -> None:
         public = [*service.probes(), *browser.public_routes(), *descriptions.routes(OPERATIONS, broker.namespace)]
         hub = Hub(desk)
         api = Api(desk, OPERATIONS, [hub.route, *(browser.dev_routes() if is_dev() else [])], public)
-        async with anyio.create_task_group() as group:
+        async with anyio.create_task_group() as sending, anyio.create_task_group() as group:
+            sending.start_soon(run_outbox, desk)
             group.start_soon(every, 5, broker.registry.refresh)
             async with serve_http(
                 api,

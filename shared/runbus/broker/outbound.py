@@ -1,7 +1,7 @@
 """An outbound message as it is given, as it is kept, and how it stands. No I/O."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -116,6 +116,9 @@ class MessageView(msgspec.Struct, frozen=True, rename="camel"):
         due = iso(receipt.due_at) if receipt.status == "pending" and receipt.due_at else None
         times = iso(receipt.updated_at), due
         return cls(receipt.id, receipt.channel, receipt.status, receipt.attempts, *times, receipt.error)
+
+    def as_json(self) -> JsonObject:
+        return dict(msgspec.to_builtins(self))
 
 
 def parse_outbound(data: bytes, channel: str = "") -> Outbound:

@@ -1,6 +1,7 @@
 """Every stream that runbus keeps. Creating them is safe from many processes at once, and never drops data."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ from runbus.broker.settings import StoreSettings
 from runbus.runtime.logs import log
 from runbus.runtime.settings import invalid
 
-_NAME_IN_USE = 10058
+_NAME_IN_USE, _NO_PEERS = 10058, 10005
+_FORMING_SECONDS = 60.0
 _DEDUPE_SECONDS = 120.0
 _CHANGEABLE = ("max_bytes", "max_age", "duplicate_window", "max_msgs_per_subject", "num_replicas")
 
@@ -113,6 +115,7 @@ async def ensure_streams(jetstream: JetStream, settings: StoreSettings, *, updat
 
 
 async def _find_or_create(jetstream: JetStream, wanted: dict[str, Any]) -> dict[str, Any]:
+    give_up = time.monotonic() + _FORMING_SECONDS
     while True:
         try:
             return await jetstream.call(f"STREAM.INFO.{wanted['name']}")
@@ -124,7 +127,10 @@ async def _find_or_create(jetstream: JetStream, wanted: dict[str, Any]) -> dict[
         except Unavailable:  # also how it looks when this service's NATS user must leave the creating to a verifier
             await asyncio.sleep(0.25)
         except Refusal as refusal:
-            if refusal.number != _NAME_IN_USE:  # another service made it first, with settings of its own
+            if refusal.number == _NO_PEERS and "storage" not in refusal.message and time.monotonic() < give_up:
+                log.warning("stream.no_peers", stream=wanted["name"], reason=refusal.message)  # it may still be forming
+                await asyncio.sleep(1)
+            elif refusal.number != _NAME_IN_USE:  # another service made it first, with settings of its own
                 raise
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from runbus.broker.connection import Connection, Unavailable
 from runbus.broker.wire import Message
+from runbus.lifecycle.keys import token
 
 _PING_SECONDS = 0.5
 _MOST_UNANSWERED_PINGS = 20
@@ -49,6 +50,11 @@ class Report(msgspec.Struct, frozen=True):
 
 
 _decode_report = msgspec.json.Decoder(Report).decode
+
+
+def sender_name(worker: str) -> str:
+    """What a worker's `on_send` is found by, as if it were a tool. No tool's name has a colon."""
+    return f"send:{token(worker)}"
 
 
 class WorkerLine:

@@ -21,6 +21,8 @@ class Register(Frame, frozen=True, tag="register"):
 
     tools: Annotated[list[ToolSpec], msgspec.Meta(max_length=500)] = []
     name: Annotated[str, msgspec.Meta(max_length=128)] = ""
+    sends: bool = False
+    """Whether it takes `send` frames, for the channels that go by its name."""
 
 
 class Registered(Frame, frozen=True, tag="registered"):
@@ -39,6 +41,26 @@ class Result(Frame, frozen=True, tag="result"):
     result: Any = None
     error: Failure | None = None
     truncated: bool = False
+    retry_after_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    """For a `send` that failed."""
+
+
+class Send(Frame, frozen=True, tag="send"):
+    """An outbound message. It is answered with a `result`."""
+
+    message: JsonObject
+    timeout_seconds: float
+
+
+class Ingest(Frame, frozen=True, tag="ingest"):
+    """What a person wrote on a channel: `text`, or the `payload` that answers an interrupt."""
+
+    channel: Word
+    sender: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    message_id: Word
+    text: str = ""
+    interrupt_id: Word | None = None
+    payload: Any = None
 
 
 class Cancel(Frame, frozen=True, tag="cancel"):
@@ -72,5 +94,5 @@ class Error(Frame, frozen=True, tag="error"):
     """The type of the frame that is refused, if it had one."""
 
 
-FromWorker = Register | Result | SetState | SetFlowProgress | Drain
-ToWorker = Registered | Invoke | Cancel | Drain | Ack | Error
+FromWorker = Register | Result | SetState | SetFlowProgress | Ingest | Drain
+ToWorker = Registered | Invoke | Send | Cancel | Drain | Ack | Error

@@ -14,20 +14,22 @@ from runbus.errors import ServiceError, error_from_dict
 from runbus.protocol import encode
 from runbus.runtime.logs import log
 from runbus.runtime.tasks import Tasks
-from runbus.tools import Outcome, frames
+from runbus.tools import frames
 from runbus.tools.frames import Frame
+
+Work = frames.Invoke | frames.Send
 
 _decode = msgspec.json.Decoder(frames.ToWorker).decode
 
 
 class Link:
     def __init__(
-        self, socket: ClientConnection, perform: Callable[[frames.Invoke], Coroutine[Any, Any, Outcome]], tasks: Tasks
+        self, socket: ClientConnection, perform: Callable[[Work], Coroutine[Any, Any, frames.Result]], tasks: Tasks
     ) -> None:
         self._socket, self._perform, self._tasks = socket, perform, tasks
         self._numbers = itertools.count(1)
         self._asked: dict[object, asyncio.Future[Frame | None]] = {}
-        self._calls: dict[object, asyncio.Task[Outcome]] = {}
+        self._calls: dict[object, asyncio.Task[frames.Result]] = {}
         self.spent = asyncio.Event()
         """Set once no new call will come this way, so that it is time for another link."""
         self.closed = asyncio.Event()
@@ -74,7 +76,7 @@ class Link:
             log.warning("worker.unknown_frame", reason=str(error))
             return
         match frame:
-            case frames.Invoke():
+            case frames.Invoke() | frames.Send():
                 self._calls[frame.id] = call = asyncio.create_task(self._perform(frame))
                 self._tasks.start(self._report(frame, call))
             case frames.Cancel() if frame.id in self._calls:
@@ -86,8 +88,8 @@ class Link:
             case frames.Error():
                 log.warning("worker.frame_refused", frame=frame.frame, error=frame.error)
 
-    async def _report(self, invoke: frames.Invoke, call: asyncio.Task[Outcome]) -> None:
+    async def _report(self, invoke: Work, call: asyncio.Task[frames.Result]) -> None:
         try:
-            await self.send(frames.Result(**msgspec.structs.asdict(await call), id=invoke.id))
+            await self.send(msgspec.structs.replace(await call, id=invoke.id))
         finally:
             del self._calls[invoke.id]

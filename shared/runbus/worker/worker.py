@@ -21,13 +21,14 @@ from runbus.runtime.tasks import Tasks
 from runbus.tools import Outcome, Tool, frames
 from runbus.tools.outcome import failed
 from runbus.tools.tool import by_name
-from runbus.worker.link import Link
+from runbus.worker.link import Link, Work
+from runbus.worker.sending import OnSend, hand_over
 
 KEY_VARIABLE = "RUNBUS_WORKER_KEY"
 RECONNECT = Backoff(first=0.1, cap=30.0)
 _PATH = "/api/v1/workers"
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
-_PATIENCE = 15.0
+_PATIENCE, _SEND_PATIENCE = 15.0, 30.0
 
 
 class Worker:
@@ -39,8 +40,12 @@ class Worker:
         tools: Sequence[Tool[..., Any]] = (),
         name: str | None = None,
         deps: Any = None,
+        on_send: OnSend | None = None,
     ) -> None:
         """`url` is delivery's. `key` defaults to RUNBUS_WORKER_KEY. Tools get `deps` in their context."""
+        if on_send and not name:
+            raise ConfigError("A worker with `on_send` needs a `name`: channels find it by that.")
+        self._on_send = on_send
         self._url, self._tools, self.deps = _socket_url(url), by_name(tools), deps
         self.name = name or f"{socket.gethostname()[:100]}-{os.getpid()}"
         key = (os.environ.get(KEY_VARIABLE, "") if key is None else key).strip()
@@ -77,7 +82,8 @@ class Worker:
             keeping.cancel()
             for link in self._links:
                 await link.send(frames.Drain())
-            await self._tasks.finish(max((each.spec.timeout_seconds for each in self._tools.values()), default=0) + 5)
+            timeouts = [each.spec.timeout_seconds for each in self._tools.values()]
+            await self._tasks.finish(max([*timeouts, _SEND_PATIENCE if self._on_send else 0]) + 5)
             with suppress(asyncio.CancelledError):
                 await keeping
         finally:
@@ -114,6 +120,14 @@ class Worker:
     ) -> None:
         """`completed` replaces the flow's completed goals. Raises SET_FLOW_PROGRESS_FAILED for an undeclared one."""
         await self._ask(frames.SetFlowProgress(owner, flow, list(completed), agent))
+
+    async def ingest(self, channel: str, sender: str, text: str, *, message_id: str) -> None:
+        """Start a run for what a person wrote, once for each `message_id`. Returns when the run is stored."""
+        await self._ask(frames.Ingest(channel, sender, message_id, text))
+
+    async def answer(self, channel: str, sender: str, interrupt_id: str, payload: Any, *, message_id: str) -> None:
+        """As `ingest`, for the answer to an interrupt. Raises INVALID_RESUME unless that is open on their thread."""
+        await self._ask(frames.Ingest(channel, sender, message_id, interrupt_id=interrupt_id, payload=payload))
 
     async def _ask(self, frame: frames.Frame) -> None:
         """Sent again on the next link if this one closes first."""
@@ -163,13 +177,19 @@ class Worker:
         link = Link(connection, self._perform, self._tasks)
         self._tasks.start(link.read())
         try:
-            await link.ask(frames.Register([each.spec for each in self._tools.values()], self.name))
+            specs = [each.spec for each in self._tools.values()]
+            await link.ask(frames.Register(specs, self.name, sends=self._on_send is not None))
         except (RunbusError, asyncio.CancelledError):
             self._tasks.start(link.close())
             raise
         return link
 
-    async def _perform(self, invoke: frames.Invoke) -> Outcome:
+    async def _perform(self, work: Work) -> frames.Result:
+        if isinstance(work, frames.Send):
+            return await hand_over(work, self._on_send)
+        return frames.Result(**msgspec.structs.asdict(await self._invoke(work)))
+
+    async def _invoke(self, invoke: frames.Invoke) -> Outcome:
         if (tool := self._tools.get(invoke.tool)) is None:
             return failed("FUNCTION_NOT_FOUND")
         return await tool.invoke(invoke.arguments, msgspec.structs.replace(invoke.context, deps=self.deps))

@@ -9,10 +9,13 @@ import anyio
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from runbus.broker.outbound import Chat
 from runbus.broker.profiles import CHANGE_PROFILE, ProfileChange
 from runbus.broker.workers import WorkerInfo, WorkerLine
 from runbus.delivery import metrics
 from runbus.delivery.api import Desk
+from runbus.delivery.channels.inbound import Inbound
+from runbus.delivery.channels.settings import WorkerConfig
 from runbus.delivery.workers.calls import WorkerCalls
 from runbus.errors import RequestError, RunbusError
 from runbus.lifecycle.request import decode
@@ -103,6 +106,8 @@ class Session:
                 self.calls.on_result(frame)
             case frames.Drain():
                 self._drain()
+            case frames.Ingest():
+                return await self._ingest(frame)
             case frames.SetState():
                 return await self._change(frame, ProfileChange(frame.owner, frame.agent, state=frame.state))
             case frames.SetFlowProgress():
@@ -122,7 +127,7 @@ class Session:
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"{error}.") from None
         self._registration = frame
-        self.calls.offer([] if self._draining else frame.tools)
+        self.calls.offer(None if self._draining else frame)
         log.info("worker.registered", worker=self.info().name, tools=names)
         return frames.Registered(names, id=frame.id)
 
@@ -130,9 +135,22 @@ class Session:
         await self._desk.broker.asks.ask(CHANGE_PROFILE, change)
         return frames.Ack(id=frame.id)
 
+    async def _ingest(self, frame: frames.Ingest) -> Frame:
+        config = self._desk.settings.channel_configs.get(frame.channel)
+        if not (isinstance(config, WorkerConfig) and config.agent):
+            raise RequestError(f"There is no worker channel {frame.channel!r} with an `agent`.", code="NOT_FOUND")
+        inbound = Inbound(self._desk, config.agent, Chat(frame.channel, frame.sender), frame.message_id)
+        if frame.interrupt_id:
+            await inbound.answer(frame.interrupt_id, frame.payload)
+        elif frame.text.strip():
+            await inbound.say(frame.text)
+        else:
+            raise RequestError("An `ingest` needs `text` or an `interruptId`.")
+        return frames.Ack(id=frame.id)
+
     def _drain(self) -> None:
         self._draining = True
-        self.calls.offer([])
+        self.calls.offer(None)
         self._close_if_drained()
 
     def _close_if_drained(self) -> None:

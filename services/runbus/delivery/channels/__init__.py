@@ -1,0 +1,1 @@
+"""The ways out of the outbox, and in from chat systems."""

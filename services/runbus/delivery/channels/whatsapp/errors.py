@@ -1,0 +1,40 @@
+"""Meta's error codes, sorted by what is to be done. Meta asks that the code be relied on, and not the HTTP status."""
+
+import msgspec
+
+from runbus.delivery.channels.channel import failed, rejected
+from runbus.delivery.channels.http import Answer
+from runbus.errors import DeliveryError
+
+# Throttling, outages, and credentials that the operator can put right while the messages wait.
+_EVERYONE = {0, 2, 3, 4, 10, 190, *range(200, 300), 80007, 130429, 131005, 131016, 131048, 131057, 133004}
+# Unknown errors, and too many messages to one person.
+_THIS_RECIPIENT = {1, 131000, 131056}
+
+
+class _Details(msgspec.Struct, frozen=True):
+    details: str = ""
+
+
+class MetaError(msgspec.Struct, frozen=True):
+    code: int
+    message: str = ""
+    title: str = ""
+    error_data: _Details = _Details()
+
+    def __str__(self) -> str:
+        return f"WhatsApp error {self.code}: {self.message or self.title} {self.error_data.details}"
+
+
+class _Refusal(msgspec.Struct, frozen=True):
+    error: MetaError
+
+
+def error_in(answer: Answer) -> DeliveryError:
+    try:
+        error = msgspec.json.decode(answer.body, type=_Refusal).error
+    except (ValueError, RecursionError):  # a proxy's page
+        return answer.error()
+    if error.code in _EVERYONE or error.code in _THIS_RECIPIENT or answer.status == 429 or answer.status > 501:
+        return failed(str(error), answer.retry_after, everyone=error.code in _EVERYONE)
+    return rejected(str(error))

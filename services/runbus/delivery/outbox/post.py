@@ -1,0 +1,154 @@
+"""Which replica sends for a channel. One does at a time, so that order and backing off need no agreement.
+
+The holder rewrites the channel's record every second, conditionally. Another replica takes over once it has seen the
+record stand still for a lease; by then the holder, unable to write, has stopped. No clocks are compared.
+"""
+
+import asyncio
+import time
+from contextlib import ExitStack
+
+import anyio
+from msgspec.structs import replace
+
+from runbus.broker.channels import ChannelRecords, ChannelState
+from runbus.broker.wire import Message
+from runbus.broker.workers import WorkerLine
+from runbus.delivery.api import Desk
+from runbus.delivery.channels.channel import Channel
+from runbus.delivery.channels.settings import ChannelConfig, WebhookConfig, WhatsAppConfig, WorkerConfig
+from runbus.delivery.channels.webhook import WebhookChannel
+from runbus.delivery.channels.whatsapp.sending import WhatsAppChannel
+from runbus.delivery.channels.worker import WorkerChannel
+from runbus.delivery.outbox import metrics
+from runbus.delivery.outbox.intake import take_in
+from runbus.delivery.outbox.schedule import Breaker, Schedule
+from runbus.delivery.outbox.sender import Sender
+from runbus.delivery.outbox.waiting import Bell, Clock
+from runbus.lifecycle.records import FORMAT
+from runbus.runtime.backoff import Backoff
+from runbus.runtime.logs import log
+from runbus.runtime.service import sole_cause
+from runbus.runtime.tasks import every
+
+_BEAT, _LEASE = 1.0, 5.0
+_MEASURE_EVERY, _SWEEP_EVERY = 5.0, 2.0
+_UNDECLARED_AFTER = 60.0
+
+
+async def run_outbox(desk: Desk) -> None:
+    """Returns once the service is stopping and the sends in hand have ended."""
+    configs = desk.settings.channel_configs
+    metrics.expect(list(configs))
+    async with anyio.create_task_group() as sweeping:
+        sweeping.start_soon(every, _SWEEP_EVERY, lambda: _sweep(desk))
+        async with anyio.create_task_group() as posts:
+            for name, config in configs.items():
+                posts.start_soon(_Post(desk, name, config).serve)
+            await desk.service.stopping.wait()
+        sweeping.cancel_scope.cancel()
+
+
+async def _sweep(desk: Desk) -> None:
+    """Give up the messages of channels that no replica has. During a rollout, another may have one that we lack."""
+    broker = desk.broker
+    records = ChannelRecords(broker.jetstream, broker.namespace)
+    for channel in set(await broker.outbox.channels_with_arrivals()) - desk.settings.channel_configs.keys():
+        if not await records.was_held_within(channel, _UNDECLARED_AFTER):
+            while await take_in(broker, channel, is_declared=False):
+                pass
+
+
+class _Post:
+    def __init__(self, desk: Desk, name: str, config: ChannelConfig) -> None:
+        self._desk, self._broker, self._name, self._config = desk, desk.broker, name, config
+        self._records = ChannelRecords(desk.broker.jetstream, desk.broker.namespace)
+        self._stopping, self._me = desk.service.stopping, desk.broker.connection.id
+        self._seq, self._state = 0, ChannelState(FORMAT)
+        self._channel = self._open()
+
+    async def serve(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                if await self._take_over():
+                    await self._hold()
+            except Exception as error:
+                log.warning("channel.not_held", channel=self._name, reason=repr(sole_cause(error)))
+                await Clock().nap(_BEAT, self._stopping)
+        await self._channel.close()
+
+    def _open(self) -> Channel:
+        match self._config:
+            case WebhookConfig():
+                return WebhookChannel(self._config)
+            case WhatsAppConfig():
+                return WhatsAppChannel(self._config, self._records)
+            case WorkerConfig():
+                line = WorkerLine(self._broker.connection, self._broker.namespace)
+                return WorkerChannel(self._name, self._config, line)
+
+    async def _take_over(self) -> bool:
+        still_since = time.monotonic()
+        while not self._stopping.is_set():
+            async with asyncio.timeout(_BEAT * 2):
+                seq, self._state = await self._records.read(self._name)
+            if seq != self._seq:
+                self._seq, still_since = seq, time.monotonic()
+            if self._state.holder in ("", self._me) or time.monotonic() - still_since > _LEASE:
+                await self._write(holder=self._me)
+                return True
+            await Clock().nap(_BEAT / 2, self._stopping)
+        return False
+
+    async def _hold(self) -> None:
+        settings, state, name, arrivals = self._desk.settings, self._state, self._name, Bell()
+        backoff = Backoff(settings.send_first_wait, settings.send_longest_wait)
+        breaker = Breaker(backoff, state.paused_until, state.pauses, state.error)
+        sender = Sender(name, self._channel, self._config, self._broker, Schedule(backoff, settings.send_for), breaker)
+
+        def on_nudge(message: Message) -> None:
+            {b"hurry": sender.hurry, b"changed": sender.stir}.get(message.data, sender.bell.ring)()
+
+        async def take_arrivals() -> None:
+            while True:
+                if not await take_in(self._broker, name):
+                    await arrivals.wait()
+
+        async def drain() -> None:
+            await self._stopping.wait()
+            with anyio.move_on_after(settings.delivery_drain):
+                await sender.finish()
+            group.cancel_scope.cancel()
+
+        async def renew(holder: str) -> None:
+            await self._write(
+                holder=holder, paused_until=breaker.paused_until, pauses=breaker.pauses, error=breaker.error
+            )
+
+        log.info("channel.taken", channel=name)
+        with ExitStack() as afterwards:
+            subscribe, subject = self._broker.connection.subscribe, self._broker.subject
+            afterwards.callback(subscribe(subject("nudge", name), on_nudge))
+            afterwards.callback(subscribe(subject("send", name), lambda _: arrivals.ring()))
+            for gauge in (metrics.WAITING, metrics.OLDEST):
+                afterwards.callback(gauge.labels(name).set, 0)
+            async with anyio.create_task_group() as group:
+                for work in (sender.run, take_arrivals, drain):
+                    group.start_soon(work)
+                group.start_soon(every, _MEASURE_EVERY, self._measure)
+                while True:
+                    await asyncio.sleep(_BEAT)
+                    with anyio.CancelScope(shield=True):  # or we would not know which sequence the record has
+                        await renew(self._me)
+        await renew("")
+
+    async def _write(self, **changes: object) -> None:
+        async with asyncio.timeout(_LEASE - 2 * _BEAT):
+            self._seq = await self._records.write(self._name, replace(self._state, **changes), self._seq)
+
+    async def _measure(self) -> None:
+        oldest = await self._broker.outbox.next_pending(self._name, 1)
+        waiting = await self._broker.outbox.count_pending(self._name) if oldest else 0
+        self._state = replace(self._state, waiting=waiting)
+        metrics.WAITING.labels(self._name).set(waiting)
+        metrics.OLDEST.labels(self._name).set(time.time() - oldest[2] if oldest else 0)

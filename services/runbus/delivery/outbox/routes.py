@@ -1,0 +1,39 @@
+"""Sending a message, and reading how it stands."""
+
+from msgspec.structs import replace
+
+from runbus.broker.outbound import MOST_MESSAGE_BYTES, MessageView, Outbound, parse_outbound
+from runbus.delivery.api import Call, Operation
+from runbus.delivery.outbox.intake import check_room, undeclared
+from runbus.errors import AccessError, RequestError
+
+
+async def send_message(call: Call) -> MessageView:
+    """Queue a message on one of the operator's channels. A repeated `idempotencyKey` sends nothing new."""
+    desk, named = call.desk, call.caller.owner
+    most = min(MOST_MESSAGE_BYTES, desk.broker.connection.max_body // 2)
+    try:
+        message = parse_outbound(await call.body(most))
+    except RequestError as error:
+        if error.details.get("limit") == "max_request_bytes":
+            raise RequestError(f"A message can have at most {most:,} bytes.", code="TOO_LARGE") from None
+        raise
+    if named and message.owner not in (None, named):
+        raise AccessError("The message's `owner` is not the one in Runbus-Owner.", code="IDENTITY_MISMATCH")
+    if message.channel not in desk.settings.channel_configs:
+        raise undeclared(message.channel)
+    await check_room(desk.broker, message.channel)
+    return MessageView.of(await desk.broker.outbox.accept(replace(message, owner=message.owner or named)))
+
+
+async def read_message(call: Call) -> MessageView:
+    """How a message stands, with its last error."""
+    if receipt := await call.desk.broker.outbox.receipt(call.path("message"), call.caller.owner):
+        return MessageView.of(receipt)
+    raise RequestError("There is no such message.", code="NOT_FOUND")
+
+
+OPERATIONS = [
+    Operation("POST", "/messages", send_message, MessageView, status=202, access="backend", accepts=Outbound),
+    Operation("GET", "/messages/{message}", read_message, MessageView, access="backend"),
+]

@@ -1,0 +1,189 @@
+"""Sends one channel's letters. Each recipient with mail has a lane, which sends their letters one after another.
+
+Lanes are bounded and hold only sequences, so the backlog stays in the broker however long it grows.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
+from msgspec.structs import replace
+
+from runbus.broker import views
+from runbus.broker.broker import Broker
+from runbus.broker.outbound import CHAT_THREAD, Letter, Receipt
+from runbus.broker.outbox import Entry, new_receipt
+from runbus.delivery.channels.channel import Channel, failed
+from runbus.delivery.channels.settings import ChannelConfig
+from runbus.delivery.metrics import SERVICE
+from runbus.delivery.outbox import metrics
+from runbus.delivery.outbox.schedule import Breaker, Schedule
+from runbus.delivery.outbox.waiting import Bell, Clock
+from runbus.errors import DeliveryError, RunbusError
+from runbus.runtime.logs import log
+from runbus.runtime.metrics import RETRIES
+
+MOST_LANES = 1000
+_AFTER_OWN_FAULT = 2.0
+
+
+class _Wait(NamedTuple):
+    due_at: float = 0
+    deadline: float = 0
+    attempts: int = 0
+
+
+@dataclass
+class Sender:
+    name: str
+    channel: Channel
+    config: ChannelConfig
+    broker: Broker
+    schedule: Schedule
+    breaker: Breaker
+    clock: Clock = field(default_factory=Clock)
+
+    def __post_init__(self) -> None:
+        self.bell, self._outbox = Bell(), self.broker.outbox
+        self._newest: dict[str, int] = {}  # for each lane, the last of its letters that has been seen
+        self._free_lanes, self._slots = asyncio.Semaphore(MOST_LANES), asyncio.Semaphore(self.config.concurrency)
+        self._stirred, self._hurried_at, self._is_finishing = asyncio.Event(), 0.0, False
+
+    async def run(self) -> None:
+        seq = 0
+        async with anyio.create_task_group() as lanes:
+            while True:
+                if (found := await self._outbox.next_pending(self.name, seq + 1)) is None:
+                    await self.bell.wait()
+                    continue
+                seq, recipient, _ = found
+                if recipient not in self._newest:
+                    await self._free_lanes.acquire()
+                    lanes.start_soon(self._lane, recipient, seq)
+                self._newest[recipient] = seq
+
+    async def finish(self) -> None:
+        """Begin no more attempts, and wait for those in hand."""
+        self._is_finishing = True
+        for _ in range(self.config.concurrency):
+            await self._slots.acquire()
+
+    def stir(self) -> None:
+        """Have every waiting lane look again."""
+        self._stirred.set()
+        self._stirred = asyncio.Event()
+
+    def hurry(self) -> None:
+        """Forget every wait that has been set so far."""
+        self._hurried_at = self.clock.now()
+        self.breaker.reset()
+        self.stir()
+
+    async def _lane(self, recipient: str, seq: int) -> None:
+        await self._see_off(seq)
+        while seq < (newest := self._newest[recipient]):
+            found = await self._outbox.next_pending(self.name, seq + 1, recipient)
+            await self._see_off(seq := min(found[0], newest) if found else newest)
+        del self._newest[recipient]
+        self._free_lanes.release()
+
+    async def _see_off(self, seq: int) -> None:
+        wait: _Wait | None = _Wait()
+        while wait:
+            # After a pause, the letters that have failed least go first: the others may be the cause.
+            resume_at = self.breaker.paused_until + 0.01 * min(wait.attempts, 10)
+            if (seconds := min(max(wait.due_at, resume_at), wait.deadline) - self.clock.now()) > 0:
+                await self.clock.nap(seconds, self._stirred)
+            async with self._slots:
+                if self._is_finishing or self.clock.now() < min(self.breaker.paused_until, wait.deadline):
+                    continue
+                try:
+                    wait = await self._step(seq)
+                except Exception as error:  # the broker or the verifier is away, which is not the letter's fault
+                    log.warning("message.held_up", channel=self.name, seq=seq, reason=repr(error))
+                    again = self.clock.now() + _AFTER_OWN_FAULT
+                    wait = _Wait(again, again)
+
+    async def _step(self, seq: int) -> _Wait | None:
+        """Do what is due for a letter. None once it has left the queue."""
+        if (letter := await self._outbox.get(seq)) is None:
+            return None
+        entry, receipt = Entry(seq, letter), await self._outbox.receipt(letter.id, letter.message.whose)
+        if receipt is None or receipt.round < letter.round:
+            receipt = new_receipt(letter)
+        now, deadline = self.clock.now(), letter.queued_at + self.schedule.give_up_after
+        if receipt.status != "pending" or receipt.round > letter.round:
+            await self._close(entry, receipt)
+        elif now >= deadline:
+            last = (receipt.error or self.breaker.error or {}).get("message", "It could not be tried in time.")
+            await self._give_up(entry, receipt, failed(f"Given up. {last}"))
+        elif now < receipt.due_at and receipt.updated_at > self._hurried_at:
+            return _Wait(receipt.due_at, deadline, receipt.attempts)
+        elif not self.breaker.admit(now):
+            return _Wait(0, deadline, receipt.attempts)
+        else:
+            return await self._attempt(entry, replace(receipt, attempts=receipt.attempts + 1), deadline)
+        return None
+
+    async def _attempt(self, entry: Entry, receipt: Receipt, deadline: float) -> _Wait | None:
+        letter, paused_until = entry.letter, self.breaker.paused_until
+        if receipt.attempts > 1:
+            RETRIES.labels(SERVICE, "SEND_FAILED").inc()
+        try:
+            while await self._send(letter, receipt.parts):
+                if not await self._outbox.record(entry, receipt := replace(receipt, parts=receipt.parts + 1)):
+                    return None
+        except DeliveryError as error:
+            metrics.SENDS.labels(self.name, error.code).inc()
+            if error.retryable:
+                return await self._postpone(entry, receipt, error, deadline)
+            await self._give_up(entry, receipt, error)
+        else:
+            metrics.SENDS.labels(self.name, "OK").inc()
+            kept = letter if self.channel.reports_later else None
+            receipt = replace(receipt, status="sent", updated_at=self.clock.now(), error=None, letter=kept)
+            if await self._outbox.record(entry, receipt := replace(receipt, sent_seq=entry.seq)):
+                await self._close(entry, receipt)
+        # The destination has answered. That lifts no pause that another attempt has begun since this one did.
+        if paused_until or not self.breaker.pauses:
+            self.breaker.reset()
+        if paused_until:
+            self.stir()
+        return None
+
+    async def _send(self, letter: Letter, part: int) -> bool:
+        try:
+            async with asyncio.timeout(self.config.timeout):
+                return await self.channel.send(letter, part)
+        except TimeoutError:
+            raise failed(f"The destination did not answer within {self.config.timeout:g} seconds.") from None
+
+    async def _postpone(self, entry: Entry, receipt: Receipt, error: RunbusError, deadline: float) -> _Wait | None:
+        now, letter = self.clock.now(), entry.letter
+        self.breaker.fail(letter.message.chat.owner, error, now)
+        due_at = self.schedule.next_try(receipt.attempts, error, now)
+        log.warning(
+            "message.postponed", channel=self.name, id=letter.id, attempt=receipt.attempts, reason=error.message
+        )
+        is_kept = await self._outbox.record(
+            entry, replace(receipt, updated_at=now, due_at=due_at, error=error.to_dict())
+        )
+        return _Wait(due_at, deadline, receipt.attempts) if is_kept else None
+
+    async def _give_up(self, entry: Entry, receipt: Receipt, error: RunbusError) -> None:
+        error.retryable = False
+        await self._outbox.give_up(entry, replace(receipt, updated_at=self.clock.now(), error=error.to_dict()))
+        metrics.count_given_up(entry.letter, error)
+
+    async def _close(self, entry: Entry, receipt: Receipt) -> None:
+        """Only what has reached a person joins their thread. A run's reply is on the run's own thread already."""
+        message = entry.letter.message
+        threads = [(message.whose, message.thread_id)] if message.thread_id and not message.run else []
+        if self.channel.is_chat and not message.is_in_chat:
+            threads.append((message.chat.owner, CHAT_THREAD))
+        text = message.text or (f"[Sent the template {message.template.get('name')}]" if message.template else "")
+        for owner, thread in threads if text and receipt.sent_seq == entry.seq else ():
+            said = {"id": entry.letter.id, "role": "assistant", "content": text}
+            await self.broker.asks.ask(views.ADD_MESSAGES, views.AddMessages(owner, thread, [said]))
+        await self._outbox.remove(entry.seq)

@@ -1,0 +1,122 @@
+import asyncio
+import json
+import random
+import time
+from itertools import pairwise
+
+import pytest
+
+from runbus.broker.broker import Broker
+from runbus.broker.outbound import Outbound
+from runbus.broker.settings import NatsSettings
+from runbus.delivery.channels.channel import Channel, failed
+from runbus.delivery.channels.settings import ChannelSettings, WorkerConfig
+from runbus.delivery.channels.whatsapp.sending import split
+from runbus.delivery.outbox.schedule import Breaker, Schedule
+from runbus.delivery.outbox.sender import Sender
+from runbus.delivery.outbox.waiting import Clock
+from runbus.errors import ConfigError
+from runbus.runtime.backoff import Backoff
+from tests.outbox.receiver import SECRET
+from tests.stack import eventually
+
+HOUR = 3600
+
+
+class Leaping(Clock):
+    def __init__(self):
+        self.time = time.time()
+
+    def now(self):
+        return self.time
+
+    async def nap(self, seconds, until):
+        self.time += seconds
+
+
+class Down(Channel):
+    def __init__(self, clock, seconds):
+        self.clock, self.back_at, self.tries = clock, clock.now() + seconds, []
+
+    async def send(self, letter, part):
+        self.tries.append(self.clock.now())
+        if self.clock.now() < self.back_at:
+            raise failed("It is down.")
+        return False
+
+
+@pytest.mark.parametrize(("outage", "end"), [(71 * HOUR, "sent"), (80 * HOUR, "dead")])
+async def test_the_default_schedule_rides_out_three_days_and_then_gives_up(stack, to, outage, end):
+    settings, clock, name = ChannelSettings(), Leaping(), f"c{to[1:]}"
+    backoff, channel, start = (
+        Backoff(settings.send_first_wait, settings.send_longest_wait),
+        Down(clock, outage),
+        clock.time,
+    )
+    broker = Broker(NatsSettings(nats_url=(stack.nats_url,)), "client", 30, quiet=True)
+    async with broker.connection.kept_open():
+        queued = await broker.outbox.accept(Outbound(to, name, "Hi"))
+        sender = Sender(
+            name, channel, WorkerConfig(), broker, Schedule(backoff, settings.send_for), Breaker(backoff), clock
+        )
+        sending = asyncio.create_task(sender.run())
+
+        async def has_left():
+            return await broker.outbox.next_pending(name, 1) is None
+
+        try:
+            await eventually(has_left, 100)
+        finally:
+            sending.cancel()
+        receipt = await broker.outbox.receipt(queued.id)
+        dead = [entry.letter async for entry in broker.outbox.entries("dead", name)]
+    assert (receipt.status, receipt.attempts) == (end, len(channel.tries))
+    waits = [later - earlier for earlier, later in pairwise(channel.tries)]
+    assert all(0.749 <= wait / min(2**number, 900) <= 1.001 for number, wait in enumerate(waits))
+    assert len({round(wait) for wait in waits[10:]}) > 50  # jitter
+    if end == "dead":
+        assert 72 * HOUR <= clock.time - start < 72.1 * HOUR and channel.tries[-1] - start > 71.7 * HOUR
+    assert [each.error["message"] for each in dead] == (["Given up. It is down."] if end == "dead" else [])
+
+
+def test_only_several_failing_recipients_pause_a_destination_which_then_lets_one_through():
+    breaker = Breaker(Backoff(1, 900))
+    for recipient in "aaaab":
+        breaker.fail(recipient, failed("No."), 0)
+    assert breaker.admit(0)
+    breaker.fail("c", failed("No."), 0)
+    assert [breaker.admit(now) for now in (0.5, 1, 1)] == [False, True, False]
+    assert all(breaker.admit(now) for now in range(60, 6000, 60))
+
+
+def test_splitting_loses_nothing_and_keeps_to_the_limit():
+    rng = random.Random(9)
+    for _ in range(500):
+        text, most = (
+            "".join(rng.choices(["a", "word", " ", "\n", "\n\n", ". ", "🙂"], k=rng.randrange(80))),
+            rng.randrange(2, 40),
+        )
+        pieces = split(text, most)
+        assert "".join("".join(pieces).split()) == "".join(text.split())
+        assert all(0 < len(piece.encode("utf-16-le")) <= 2 * most for piece in pieces)
+
+
+HOOK = {"type": "Webhook", "url": "http://127.0.0.1:1/", "secret": SECRET}
+
+
+@pytest.mark.parametrize(
+    ("channels", "named"),
+    [
+        ({"a.b": HOOK}, "name"),
+        ({"a": HOOK | {"type": "pigeon"}}, "type"),
+        ({"a": HOOK | {"url": "ftp://127.0.0.1"}}, "url"),
+        ({"a": HOOK | {"secret": "whsec_"}}, "secret"),
+        ({"a": HOOK | {"secret": "${NOT_SET_ANYWHERE}"}}, "NOT_SET_ANYWHERE"),
+        ({"a": HOOK | {"timeot": 1}}, "timeot"),
+        ({"a": {"type": "whatsapp", "agent": "x"}}, "phone_number_id"),
+    ],
+)
+def test_a_bad_channel_is_named_without_its_secret(channels, named):
+    with pytest.raises(ConfigError, match=named) as refusal:
+        ChannelSettings.load({"channels": json.dumps(channels)})
+    assert SECRET not in refusal.value.message
