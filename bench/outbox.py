@@ -26,7 +26,7 @@ class Sink:
                 await reader.readexactly(int(head.lower().split(b"content-length:")[1].split()[0]))
                 self.count += 1
                 writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             writer.close()
 
 

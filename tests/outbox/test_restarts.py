@@ -51,8 +51,8 @@ async def test_a_stopping_replica_finishes_its_send_and_a_crowded_outbox_refuses
         [first] = stack.all("delivery")
         async with Caller(first.url) as http:
             ids = [await send(http, to, str(number)) for number in range(2)]
-            for _ in range(120):  # to 72% of the store
-                await send(http, f"{to}0", "x" * 1380, "full")
+            for size in [1] * 109 + [175_000]:  # the last takes the store to about 77%
+                await send(http, f"{to}0", "x" * size, "full")
         await eventually(lambda: receiver.tried(to))
         first.process.terminate()
         await eventually(lambda: first.logged("service.stopping"))
@@ -67,7 +67,7 @@ async def test_a_stopping_replica_finishes_its_send_and_a_crowded_outbox_refuses
                 response = await http.post("/messages", json={"channel": "full", "to": f"{to}0", "text": "x"})
                 return response.status_code != 202 and code_of(response)
 
-            await eventually(lambda: second.metric("runbus_outbox_waiting", channel="full") == 120)
+            await eventually(lambda: second.metric("runbus_outbox_waiting", channel="full") == 110)
             assert await eventually(is_refused) == (503, "UNAVAILABLE")
             await reaches(http, await send(http, to), "sent")
 

@@ -12,7 +12,7 @@ from runbus.broker.settings import NatsSettings
 from runbus.delivery.channels.channel import Channel, failed
 from runbus.delivery.channels.settings import ChannelSettings, WorkerConfig
 from runbus.delivery.channels.whatsapp.sending import split
-from runbus.delivery.outbox.schedule import Breaker, Schedule
+from runbus.delivery.outbox.schedule import Breaker
 from runbus.delivery.outbox.sender import Sender
 from runbus.delivery.outbox.waiting import Clock
 from runbus.errors import ConfigError
@@ -48,17 +48,11 @@ class Down(Channel):
 @pytest.mark.parametrize(("outage", "end"), [(71 * HOUR, "sent"), (80 * HOUR, "dead")])
 async def test_the_default_schedule_rides_out_three_days_and_then_gives_up(stack, to, outage, end):
     settings, clock, name = ChannelSettings(), Leaping(), f"c{to[1:]}"
-    backoff, channel, start = (
-        Backoff(settings.send_first_wait, settings.send_longest_wait),
-        Down(clock, outage),
-        clock.time,
-    )
+    schedule, channel, start = settings.schedule, Down(clock, outage), clock.time
     broker = Broker(NatsSettings(nats_url=(stack.nats_url,)), "client", 30, quiet=True)
     async with broker.connection.kept_open():
         queued = await broker.outbox.accept(Outbound(to, name, "Hi"))
-        sender = Sender(
-            name, channel, WorkerConfig(), broker, Schedule(backoff, settings.send_for), Breaker(backoff), clock
-        )
+        sender = Sender(name, channel, WorkerConfig(), broker, schedule, Breaker(schedule.backoff), clock)
         sending = asyncio.create_task(sender.run())
 
         async def has_left():

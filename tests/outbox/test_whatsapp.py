@@ -142,18 +142,30 @@ async def test_metas_codes_are_sorted_into_retry_and_reject(http, receiver, to, 
 async def test_statuses_move_a_message_on_and_a_late_failure_is_kept(deliver, http, receiver, to):
     read, lost = [await send(http, to, "", "wa", template=TEMPLATE) for _ in range(2)]
     await reaches(http, lost, "sent")
-    assert [each["biz_opaque_callback_data"] for each in receiver.taken(to)] == [read, lost]
+    assert [each["biz_opaque_callback_data"] for each in receiver.taken(to)] == [f"{read}.0", f"{lost}.0"]
     errors = [{"code": 131049, "title": "Not delivered"}]
     reports = [(read, "read"), (read, "delivered"), (lost, "failed"), (lost, "failed"), ("unknown", "read")]
-    await deliver(statuses=[{"status": word, "biz_opaque_callback_data": of, "errors": errors} for of, word in reports])
+    await deliver(
+        statuses=[{"status": word, "biz_opaque_callback_data": f"{of}.0", "errors": errors} for of, word in reports]
+    )
     await reaches(http, read, "read")
     assert "131049" in (await reaches(http, lost, "dead"))["error"]["message"]
+
+
+async def test_a_late_failure_with_a_passing_code_is_sent_again_once(deliver, http, receiver, to):
+    await reaches(http, message_id := await send(http, to, "", "wa", template=TEMPLATE), "sent")
+    report = {"status": "failed", "biz_opaque_callback_data": f"{message_id}.0", "errors": [{"code": 131000}]}
+    await deliver(statuses=[report, report])
+    await reaches(http, message_id, "sent")
+    await deliver(statuses=[report])
+    await reaches(http, await send(http, to, "", "wa", template=TEMPLATE), "sent")
+    assert [each["biz_opaque_callback_data"] for each in receiver.taken(to)][:-1] == [f"{message_id}.{n}" for n in "01"]
 
 
 async def test_erasing_a_sender_leaves_their_number_in_no_stream(stack, deliver, http, receiver, to):
     await deliver(text(to, "hi"))
     [reply] = await eventually(lambda: receiver.taken(to))
-    await reaches(http, reply["biz_opaque_callback_data"], "sent")
+    await reaches(http, reply["biz_opaque_callback_data"].partition(".")[0], "sent")
     assert (await http.delete(f"/owners/channel:wa:{to[1:]}")).status_code == 204
     assert "template" in (await reaches(http, await send(http, to, channel="wa"), "dead"))["error"]["message"]
     await http.delete(f"/owners/channel:wa:{to[1:]}")

@@ -39,7 +39,7 @@ async def outbox(
         raise UsageError("Give the id of a message.")
     if action in ("retry", "drop") and bool(ids) == all_:
         raise UsageError("Give either the messages' ids or --all.")
-    shelves = (status,) if status else _SHELVES[:1] if all_ else _SHELVES
+    shelves = (status,) if status else _SHELVES[:1] if all_ and action != "list" else _SHELVES
     async with broker_for(settings) as broker:
 
         async def search() -> AsyncIterator[Entry]:

@@ -12,7 +12,6 @@ from runbus.lifecycle.request import Id, decode
 from runbus.lifecycle.status import Status
 from runbus.protocol import JsonObject
 
-MOST_MESSAGE_BYTES = 256 * 1024
 CHAT_THREAD = "chat"
 
 Standing = Literal["pending", "sent", "delivered", "read", "dead", "dropped"]
@@ -71,12 +70,13 @@ class Letter(msgspec.Struct, frozen=True, omit_defaults=True):
     message: Outbound
     queued_at: float
     round: int = 0
-    """How often an operator has sent it again."""
+    """How often it has been queued again, by an operator or after a late failure."""
+    not_before: float = 0
     error: JsonObject | None = None
     """Why it was given up."""
 
     def payload(self) -> JsonObject:
-        """What a receiver is given: the same on every attempt of a round."""
+        """What a receiver is given: the same on every attempt."""
         message = self.message
         head = {"type": "reply" if message.run else "message", "id": self.id, "timestamp": iso(self.queued_at)}
         return {**head, "text": "", **msgspec.to_builtins(message), "owner": message.whose}
@@ -121,11 +121,11 @@ class MessageView(msgspec.Struct, frozen=True, rename="camel"):
         return dict(msgspec.to_builtins(self))
 
 
-def parse_outbound(data: bytes, channel: str = "") -> Outbound:
+def parse_outbound(data: bytes, most: int, channel: str = "") -> Outbound:
     """`channel` is the one that a subject names."""
-    if len(data) > MOST_MESSAGE_BYTES:
-        raise RequestError(f"A message can have at most {MOST_MESSAGE_BYTES:,} bytes.", code="TOO_LARGE")
     message = decode(data, Outbound, Limits())
+    if len(msgspec.json.encode(message)) > most:
+        raise too_large(most)
     if channel and message.channel not in ("", channel):
         raise RequestError(f"The message names another channel than its subject's, {channel}.")
     if not (channel or message.channel):
@@ -135,6 +135,10 @@ def parse_outbound(data: bytes, channel: str = "") -> Outbound:
     return msgspec.structs.replace(message, channel=channel or message.channel)
 
 
+def too_large(most: int) -> RequestError:
+    return RequestError(f"A message can have at most {most:,} bytes.", code="TOO_LARGE")
+
+
 def salvage(data: bytes, channel: str) -> Outbound:
     """What can be kept of a message that is not valid: its start, and enough to say whose it is."""
     try:
@@ -142,7 +146,7 @@ def salvage(data: bytes, channel: str) -> Outbound:
     except RequestError:
         found = {}
     to, owner = (each[:512] if isinstance(each, str) else None for each in map(found.get, ("to", "owner")))
-    return Outbound(to or "-", channel, data[:4096].decode(errors="replace"), owner=owner or None)
+    return Outbound(to or "-", channel, data[:1000].decode(errors="replace"), owner=owner or None)
 
 
 def id_of(message: Outbound, seed: str) -> str:

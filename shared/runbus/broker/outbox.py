@@ -25,6 +25,7 @@ from runbus.lifecycle.records import FORMAT
 Shelf = Literal["pending", "dead"]
 Nudge = Literal["new", "changed", "hurry"]
 
+_MOST_MESSAGE_BYTES = 256 * 1024
 _letters, _receipts = msgspec.json.Decoder(Letter), msgspec.json.Decoder(Receipt)
 
 
@@ -37,6 +38,11 @@ class Outbox:
     def __init__(self, jetstream: JetStream, namespace: str) -> None:
         self._jetstream, self._namespace = jetstream, namespace
         self._sends, self._letters, self._receipts = (each.stream(namespace) for each in (SENDS, OUTBOX, RECEIPTS))
+
+    @property
+    def most_bytes(self) -> int:
+        """Of one message, leaving room for the records that carry it."""
+        return min(_MOST_MESSAGE_BYTES, self._jetstream.connection.max_body // 2)
 
     async def accept(self, message: Outbound) -> Receipt:
         """Queue a message, unless its idempotency key has been seen."""
@@ -76,7 +82,7 @@ class Outbox:
 
     async def count_pending(self, channel: str) -> int:
         """Only a consumer can count by a wildcard without listing every subject."""
-        name, subject = f"count-{secrets.token_hex(6)}", f"{self._shelf('pending', channel)}.>"
+        name, subject = f"count-{secrets.token_hex(6)}", f"{self._shelf('pending', channel)}.*.*"
         fleeting = {"ack_policy": "none", "mem_storage": True, "num_replicas": 1, "inactive_threshold": 10**9}
         body = {"stream_name": self._letters, "config": {"name": name, "filter_subject": subject, **fleeting}}
         info = await self._jetstream.call(f"CONSUMER.CREATE.{self._letters}.{name}.{subject}", body)
@@ -119,7 +125,7 @@ class Outbox:
 
     async def send_again(self, dead: Entry) -> None:
         """To the back of its recipient's queue, with the same id and all its time."""
-        letter = replace(dead.letter, queued_at=time.time(), round=dead.letter.round + 1, error=None)
+        letter = replace(dead.letter, queued_at=time.time(), round=dead.letter.round + 1, not_before=0, error=None)
         await self.note(letter.message.whose, new_receipt(letter))
         await self.put(letter)
         await self.remove(dead.seq)
@@ -143,6 +149,15 @@ class Outbox:
         info = await self._jetstream.call(f"STREAM.INFO.{self._sends}", {"subjects_filter": ">"})
         return [subject.rpartition(".")[2] for subject in info["state"].get("subjects", {})]
 
+    def letter_of(self, arrival: Stored) -> Letter:
+        """The same letter however often it is read. One that is not valid is dead from the start."""
+        channel, at, problem = arrival.subject.rpartition(".")[2], arrival.time.timestamp(), None
+        try:
+            message = parse_outbound(arrival.data, self.most_bytes, channel)
+        except RequestError as error:
+            message, problem = salvage(arrival.data, channel), error.to_dict()
+        return Letter(FORMAT, id_of(message, f"{arrival.seq}-{at}"), message, at, error=problem)
+
     async def close_arrival(self, arrival: int, entry: Entry) -> None:
         """An arrival that has gone was erased while it was being moved, so its letter goes too."""
         await self.open_receipt(entry.letter)
@@ -154,7 +169,7 @@ class Outbox:
     async def erase_arrivals(self, owner: str) -> None:
         """They have no owner in their subject, so each is looked at. Call this before purging the owner's stores."""
         async for stored in self.arrivals("*"):
-            if letter_of(stored).message.whose == owner:
+            if self.letter_of(stored).message.whose == owner:
                 await self._jetstream.delete(self._sends, stored.seq)
 
     def _shelf(self, shelf: Shelf, channel: str | None) -> str:
@@ -166,17 +181,5 @@ class Outbox:
 
 def new_receipt(letter: Letter) -> Receipt:
     status: Shelf = "dead" if letter.error else "pending"
-    return Receipt(
-        FORMAT, letter.id, letter.message.channel, status, letter.queued_at, letter.round, error=letter.error
-    )
-
-
-def letter_of(arrival: Stored) -> Letter:
-    """The same letter however often it is read. One that is not valid is dead from the start."""
-    channel, at = arrival.subject.rpartition(".")[2], arrival.time.timestamp()
-    problem = None
-    try:
-        message = parse_outbound(arrival.data, channel)
-    except RequestError as error:
-        message, problem = salvage(arrival.data, channel), error.to_dict()
-    return Letter(FORMAT, id_of(message, f"{arrival.seq}-{at}"), message, at, error=problem)
+    receipt = Receipt(FORMAT, letter.id, letter.message.channel, status, letter.queued_at, letter.round)
+    return replace(receipt, due_at=letter.not_before, error=letter.error)

@@ -4,7 +4,8 @@ import msgspec
 from msgspec.structs import replace
 
 from runbus.broker.jetstream import JetStream
-from runbus.broker.outbound import MOST_MESSAGE_BYTES, Ending, Outbound
+from runbus.broker.outbound import Ending, Outbound
+from runbus.broker.outbox import Outbox
 from runbus.lifecycle.endings import error_of, interrupts_of
 from runbus.lifecycle.request import RunRequest
 from runbus.lifecycle.status import Status
@@ -32,7 +33,7 @@ async def send_reply(
         thread_id=identity.thread_id,
         run=Ending(identity.run_id, status, ending.get("result"), error.to_dict() if error else None, questions),
     )
-    most = min(MOST_MESSAGE_BYTES, jetstream.connection.max_body // 2)
+    most = Outbox(jetstream, namespace).most_bytes
     await jetstream.store(f"{namespace}.send.{reply_to.channel}", _fitted(message, most))
 
 

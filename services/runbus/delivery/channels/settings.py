@@ -10,8 +10,10 @@ from urllib.parse import urlsplit
 import msgspec
 from standardwebhooks import Webhook
 
+from runbus.delivery.outbox.schedule import Schedule
 from runbus.lifecycle.keys import NAME
 from runbus.runtime import secrets
+from runbus.runtime.backoff import Backoff
 from runbus.runtime.settings import Seconds, Settings, invalid, setting
 
 Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -80,6 +82,10 @@ class ChannelSettings(Settings):
     @cached_property
     def channel_configs(self) -> dict[str, ChannelConfig]:
         return {name: _parse(name, table) for name, table in self.channels.items()}
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(Backoff(self.send_first_wait, self.send_longest_wait), self.send_for)
 
     def validate(self) -> None:
         super().validate()

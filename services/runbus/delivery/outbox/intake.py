@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from runbus.broker.broker import Broker
 from runbus.broker.channels import ChannelRecords
 from runbus.broker.jetstream import Stored, StoreFull
-from runbus.broker.outbox import Entry, letter_of
+from runbus.broker.outbox import Entry
 from runbus.delivery.outbox.metrics import count_given_up
 from runbus.errors import DeliveryError, error_from_dict
 
@@ -46,7 +46,7 @@ async def take_in(broker: Broker, channel: str, *, is_declared: bool = True) -> 
 
 
 async def _move(broker: Broker, arrival: Stored, is_declared: bool) -> Entry:
-    letter = letter_of(arrival)
+    letter = broker.outbox.letter_of(arrival)
     if not (is_declared or letter.error):
         letter = replace(letter, error=undeclared(letter.message.channel).to_dict())
     seq = await broker.outbox.put(letter)

@@ -22,11 +22,10 @@ from runbus.delivery.channels.whatsapp.sending import WhatsAppChannel
 from runbus.delivery.channels.worker import WorkerChannel
 from runbus.delivery.outbox import metrics
 from runbus.delivery.outbox.intake import take_in
-from runbus.delivery.outbox.schedule import Breaker, Schedule
+from runbus.delivery.outbox.schedule import Breaker
 from runbus.delivery.outbox.sender import Sender
 from runbus.delivery.outbox.waiting import Bell, Clock
 from runbus.lifecycle.records import FORMAT
-from runbus.runtime.backoff import Backoff
 from runbus.runtime.logs import log
 from runbus.runtime.service import sole_cause
 from runbus.runtime.tasks import every
@@ -102,9 +101,8 @@ class _Post:
 
     async def _hold(self) -> None:
         settings, state, name, arrivals = self._desk.settings, self._state, self._name, Bell()
-        backoff = Backoff(settings.send_first_wait, settings.send_longest_wait)
-        breaker = Breaker(backoff, state.paused_until, state.pauses, state.error)
-        sender = Sender(name, self._channel, self._config, self._broker, Schedule(backoff, settings.send_for), breaker)
+        breaker = Breaker(settings.schedule.backoff, state.paused_until, state.pauses, state.error)
+        sender = Sender(name, self._channel, self._config, self._broker, settings.schedule, breaker)
 
         def on_nudge(message: Message) -> None:
             {b"hurry": sender.hurry, b"changed": sender.stir}.get(message.data, sender.bell.ring)()

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from runbus.broker.outbound import MOST_MESSAGE_BYTES, MessageView, Outbound, parse_outbound
+from runbus.broker.outbound import MessageView, Outbound, parse_outbound, too_large
 from runbus.delivery.api import Call, Operation
 from runbus.delivery.outbox.intake import check_room, undeclared
 from runbus.errors import AccessError, RequestError
@@ -11,12 +11,12 @@ from runbus.errors import AccessError, RequestError
 async def send_message(call: Call) -> MessageView:
     """Queue a message on one of the operator's channels. A repeated `idempotencyKey` sends nothing new."""
     desk, named = call.desk, call.caller.owner
-    most = min(MOST_MESSAGE_BYTES, desk.broker.connection.max_body // 2)
+    most = desk.broker.outbox.most_bytes
     try:
-        message = parse_outbound(await call.body(most))
+        message = parse_outbound(await call.body(most), most)
     except RequestError as error:
         if error.details.get("limit") == "max_request_bytes":
-            raise RequestError(f"A message can have at most {most:,} bytes.", code="TOO_LARGE") from None
+            raise too_large(most) from None
         raise
     if named and message.owner not in (None, named):
         raise AccessError("The message's `owner` is not the one in Runbus-Owner.", code="IDENTITY_MISMATCH")

@@ -111,7 +111,9 @@ class Sender:
             return None
         entry, receipt = Entry(seq, letter), await self._outbox.receipt(letter.id, letter.message.whose)
         if receipt is None or receipt.round < letter.round:
-            receipt = new_receipt(letter)
+            is_back, receipt = receipt is not None, new_receipt(letter)
+            if is_back and not await self._outbox.record(entry, receipt):
+                return None
         now, deadline = self.clock.now(), letter.queued_at + self.schedule.give_up_after
         if receipt.status != "pending" or receipt.round > letter.round:
             await self._close(entry, receipt)
@@ -158,6 +160,11 @@ class Sender:
                 return await self.channel.send(letter, part)
         except TimeoutError:
             raise failed(f"The destination did not answer within {self.config.timeout:g} seconds.") from None
+        except RunbusError:
+            raise
+        except Exception as error:  # so that it shows in the letter's receipt, and is backed off
+            log.exception("channel.failed", channel=self.name, id=letter.id)
+            raise failed(f"The channel raised {type(error).__name__}. Delivery's log has more.") from error
 
     async def _postpone(self, entry: Entry, receipt: Receipt, error: RunbusError, deadline: float) -> _Wait | None:
         now, letter = self.clock.now(), entry.letter

@@ -22,6 +22,10 @@ class MetaError(msgspec.Struct, frozen=True):
     title: str = ""
     error_data: _Details = _Details()
 
+    @property
+    def is_passing(self) -> bool:
+        return self.code in _EVERYONE or self.code in _THIS_RECIPIENT
+
     def __str__(self) -> str:
         return f"WhatsApp error {self.code}: {self.message or self.title} {self.error_data.details}"
 
@@ -35,6 +39,6 @@ def error_in(answer: Answer) -> DeliveryError:
         error = msgspec.json.decode(answer.body, type=_Refusal).error
     except (ValueError, RecursionError):  # a proxy's page
         return answer.error()
-    if error.code in _EVERYONE or error.code in _THIS_RECIPIENT or answer.status == 429 or answer.status > 501:
+    if error.is_passing or answer.status == 429 or answer.status > 501:
         return failed(str(error), answer.retry_after, everyone=error.code in _EVERYONE)
     return rejected(str(error))

@@ -7,20 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
-from msgspec.structs import replace
 from starlette.responses import PlainTextResponse
 
 from runbus.broker.channels import ChannelRecords
-from runbus.broker.connection import Unavailable
 from runbus.broker.outbound import CHAT_THREAD, Chat, Outbound
 from runbus.delivery.access.identity import is_one_of
 from runbus.delivery.api import Call, Desk, Operation
-from runbus.delivery.channels.channel import rejected
 from runbus.delivery.channels.inbound import Inbound
 from runbus.delivery.channels.settings import WhatsAppConfig
-from runbus.delivery.channels.whatsapp.errors import MetaError
 from runbus.delivery.channels.whatsapp.sending import APPROVE, DENY
-from runbus.delivery.outbox.metrics import INBOUND, count_given_up
+from runbus.delivery.channels.whatsapp.statuses import StatusReport, note_status
+from runbus.delivery.outbox.metrics import INBOUND
 from runbus.errors import AccessError, RequestError, RunbusError
 from runbus.lifecycle.request import decode
 from runbus.protocol import JsonObject
@@ -35,12 +32,6 @@ class _Message(msgspec.Struct, frozen=True):
     timestamp: int
     sender: str = msgspec.field(name="from")
     type: str = "unsupported"
-
-
-class _Status(msgspec.Struct, frozen=True):
-    status: str
-    biz_opaque_callback_data: str = ""
-    errors: list[MetaError] = []
 
 
 class _Value(msgspec.Struct, frozen=True):
@@ -105,7 +96,7 @@ class _Reception:
                     self._skip(error.message)
         for status in (each for value in values for each in value.statuses):
             try:
-                await self._note(msgspec.convert(status, _Status))
+                await note_status(self.desk, self.channel, msgspec.convert(status, StatusReport))
             except msgspec.ValidationError as error:
                 self._skip(str(error))
         for problem in held_up.values():
@@ -148,25 +139,6 @@ class _Reception:
             await self.desk.broker.outbox.accept(
                 Outbound(chat.address, chat.channel, text, idempotency_key=key, owner=chat.owner, thread_id=CHAT_THREAD)
             )
-
-    async def _note(self, report: _Status) -> None:
-        """Statuses come in any order, and more than once."""
-        outbox = self.desk.broker.outbox
-        receipt = await outbox.receipt(report.biz_opaque_callback_data) if report.biz_opaque_callback_data else None
-        if receipt is None or receipt.channel != self.channel:
-            return
-        if receipt.status == "pending" and report.status == "failed":
-            raise Unavailable("This message is still being sent. Try again.")
-        if (letter := receipt.letter) is None or receipt.status not in ("sent", "delivered"):
-            return
-        receipt = replace(receipt, updated_at=time.time())
-        if report.status == "failed":
-            error = rejected(" ".join(map(str, report.errors)) or "WhatsApp could not deliver it.")
-            await outbox.put(replace(letter, error=error.to_dict()))
-            await outbox.note(letter.message.whose, replace(receipt, status="dead", error=error.to_dict(), letter=None))
-            count_given_up(letter, error)
-        elif report.status in ("delivered", "read"):
-            await outbox.note(letter.message.whose, replace(receipt, status=report.status))
 
     def _skip(self, reason: str) -> None:
         INBOUND.labels(self.channel, "refused").inc()

@@ -35,7 +35,8 @@ class WhatsAppChannel(HttpChannel):
             raise rejected("This person has not written in the last 24 hours, so WhatsApp requires a `template`.")
         # Without the plus, Meta puts the business's own country code in front.
         to = f"+{message.to}" if message.to.isdecimal() else message.to
-        body = {"messaging_product": "whatsapp", "to": to, "biz_opaque_callback_data": letter.id, **parts[0]}
+        body = {"messaging_product": "whatsapp", "to": to, **parts[0]}
+        body["biz_opaque_callback_data"] = f"{letter.id}.{letter.round}"  # comes back in each status
         if not (answer := await self.post(body, {"authorization": f"Bearer {self._config.access_token}"})).is_success:
             raise error_in(answer)
         return len(parts) > 1
