@@ -12,6 +12,7 @@ from runbus.broker.control import Controls
 from runbus.broker.jetstream import JetStream
 from runbus.broker.log import RunLog
 from runbus.broker.lookups import Lookups
+from runbus.broker.outbox import Outbox
 from runbus.broker.queue import Tickets
 from runbus.broker.reader import Readers
 from runbus.broker.registry import Registry
@@ -44,6 +45,7 @@ class Broker:
         self.threads = Threads(jetstream, namespace)
         self.results = Results(jetstream, namespace)
         self.calls = Calls(jetstream, namespace)
+        self.outbox = Outbox(jetstream, namespace)
         self.asks = Asks(connection, namespace, self.payloads, patience)
         self.lookups = Lookups(self.log, self.threads, self.requests, self.controls)
         self.readers = Readers(connection, namespace, self.log, self.lookups)
@@ -53,6 +55,7 @@ class Broker:
 
     async def erase(self, owner: str) -> None:
         """Purge all that is stored under an owner. Their runs must have been ended first."""
+        await self.outbox.erase_arrivals(owner)
         for store in STORES:
             if "{owner}" in store.subjects:
                 await self.jetstream.purge(store.stream(self.namespace), store.filter(self.namespace, token(owner)))

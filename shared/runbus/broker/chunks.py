@@ -18,7 +18,8 @@ class Chunks:
         self._prefix = f"{namespace}.{store.word}."
 
     async def put(self, path: str, data: bytes, *, wait_for_room: bool = True) -> list[int]:
-        size, name, pieces = min(_PIECE, self._jetstream.connection.max_body), secrets.token_hex(8), []
+        size, name = min(_PIECE, self._jetstream.connection.max_body), secrets.token_hex(8)
+        pieces: list[int] = []
         for start in range(0, len(data), size):
             piece, once = data[start : start + size], {"Nats-Msg-Id": f"{name}-{start}"}
             try:
