@@ -105,7 +105,7 @@ def main():
     )
     parser.add_argument("--workloads", nargs="+", default=["burst", "short", "first", "paced"])
     parser.add_argument("--seconds", type=float, default=5)
-    parser.add_argument("--first-level", type=int, default=200, help="paced: where the climb starts")
+    parser.add_argument("--first-level", type=int, default=300, help="paced: where the climb starts")
     options = parser.parse_args()
     results = {name: {} for name in options.peers}
     for workload in options.workloads:  # peers take turns within a workload, so that they share the machine's mood

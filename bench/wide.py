@@ -14,6 +14,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import aiohttp
+import psutil
 import uvloop
 
 from runbus.client import Client
@@ -218,6 +219,25 @@ class Bench:
     async def _results_reach(self, count):
         return await self.nats.count("RUNBUS_RESULTS") >= count
 
+    async def costs(self):
+        """What each process spends, for sizing."""
+        processes = {each.kind: each for each in self.stack.services} | {"broker": self.stack.broker}
+
+        def spent():
+            cpu = {name: sum(psutil.Process(each.pid).cpu_times()[:2]) * 1e6 for name, each in processes.items()}
+            return cpu | {"bytes_stored": self.stack.broker.monitor("jsz")["bytes"]}
+
+        async def call(delay, repeats, props):
+            await asyncio.sleep(delay)
+            for _ in range(repeats):
+                await self.run("bench", request_body(props=props))
+
+        for what, callers, repeats, tokens, interval in (("run", 32, 200, 1, 0), ("token", 600, 1, 600, 0.02)):
+            before, props = spent(), {"tokens": tokens, "interval": interval}
+            await asyncio.gather(*(call(each / 600, repeats, props) for each in range(callers)))
+            each = {name: (total - before[name]) / (callers * repeats * tokens) for name, total in spent().items()}
+            report(f"µs of CPU for a {what}, with {callers} runs at once", **each)
+
     async def commands(self):
         def dev():
             port = free_port()
@@ -236,10 +256,11 @@ class Bench:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             ) as process:
-                wait_until(lambda: "echo" in fetch(f"http://127.0.0.1:{port}/api/v1/agents")[1])
-                took = time.perf_counter() - began
-                process.send_signal(signal.SIGINT)
-            return took * 1000
+                try:
+                    wait_until(lambda: '"name"' in fetch(f"http://127.0.0.1:{port}/api/v1/agents")[1])
+                    return (time.perf_counter() - began) * 1000
+                finally:
+                    process.send_signal(signal.SIGINT)
 
         report(
             "commands, ms",
@@ -257,7 +278,7 @@ class Bench:
         report("a whole short run, ms", **{name: await milliseconds(way, 200) for name, way in ways.items()})
 
 
-SECTIONS = ["commands", "replay", "readers", "idle", "cancel", "thread", "state", "large", "scale"]
+SECTIONS = ["commands", "costs", "replay", "readers", "idle", "cancel", "thread", "state", "large", "scale"]
 
 
 async def measure(section):

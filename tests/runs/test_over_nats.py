@@ -46,6 +46,11 @@ async def test_a_long_run_is_read_in_pages_that_fit_a_message(nats):
     assert len(text_of(await nats.events(body))) == 3_000_000
 
 
+async def test_a_page_holds_as_many_records_as_fit(nats, http):
+    events = await http.run("tokens", body := request_body(props={"count": 40, "interval": 0.003}))
+    assert await nats.read(body) == {"offset": 0, "status": "finished", "events": events}
+
+
 async def test_an_owner_that_is_no_token_is_hashed_in_subjects(nats):
     await nats.submit("echo", body := request_body(runbus={"owner": "ana@example.com"}))
     owner = "=" + hashlib.sha256(b"ana@example.com").hexdigest()[:32]

@@ -32,16 +32,19 @@ async def answer_read(broker: Broker, message: Message) -> None:
 
 
 async def _page(broker: Broker, key: RunKey, after: int) -> dict[str, Any]:
+    events: list[msgspec.Raw] = []
+    room = broker.connection.max_body - _FRAME_BYTES
     with broker.readers.open(key, after) as reader:
-        page = await reader.read(wait=0)
-    if page is None:
-        return {"offset": after + 1, "status": reader.status, "events": []}
-    room, count = broker.connection.max_body - _FRAME_BYTES, 0
-    for event in page.events:
-        if (room := room - len(event) - 1) < 0:
-            break
-        count += 1
-    # An ending's status comes with the ending, so that a caller can stop at it.
-    status = page.status if max(count, 1) == len(page.events) else Status.RUNNING
-    answer = {"offset": page.offset, "status": status, "events": page.events[:count]}
-    return answer if count else answer | {"oversized": {"count": 1}}
+        while page := await reader.read(wait=0):
+            for event in page.events:
+                if (room := room - len(event) - 1) < 0:
+                    # An ending's status comes with the ending, so that a caller can stop at it.
+                    is_last = not events and page.offset + 1 == reader.offset
+                    full = {
+                        "offset": after + 1,
+                        "status": reader.status if is_last else Status.RUNNING,
+                        "events": events,
+                    }
+                    return full if events else full | {"oversized": {"count": 1}}
+                events.append(event)
+    return {"offset": after + 1, "status": reader.status, "events": events}
