@@ -1,6 +1,6 @@
 """A pydantic-ai agent with a tool, per-run dependencies, shared state and an approval.
 
-pip install "runbus[pydantic-ai]"
+pip install ".[pydantic-ai]"
 OPENAI_API_KEY=... runbus dev examples/pydantic_ai_agent.py
 """
 

@@ -34,10 +34,11 @@ SETTINGS_INTRO = """\
 
 <!-- Written by `make docs` from the Settings classes. -->
 
-Each setting is a flag (`--max-runs`), a variable (`RUNBUS_MAX_RUNS`) and a key in `runbus.toml` (`max_runs`), and the
-first of these that is given counts. The file is read from the working directory, or from where `RUNBUS_CONFIG` says. In
-a flag or variable, a list has commas between its items and a table is JSON. Sizes take a binary unit, as in `16MiB`. A
-bad value stops the service with `CONFIG` and the setting's name. Traces use the standard `OTEL_*` variables.
+Each setting is a flag of its service (`--max-runs`), a variable (`RUNBUS_MAX_RUNS`) and a key in `runbus.toml`
+(`max_runs`), and the first of these that is given counts. The file is read from the working directory, or from where
+`RUNBUS_CONFIG` says. In a flag or variable, a list has commas between its items and a table is JSON. Sizes take a
+binary unit, as in `16MiB`. A bad value stops the service with `CONFIG` and the setting's name. Traces
+use the standard `OTEL_*` variables.
 """
 
 

@@ -75,7 +75,8 @@ def test_a_whole_backlog_is_cancelled(runbus, backend, tmp_path):
     props = {"gate": str(tmp_path / "gate")}
     runs = [backend.start("backlog", text, forwarded_props=props) for text in [*"abcdefgh", "large" * 200_000]]
     other = backend.start("inspect", "Hi", forwarded_props=props)
-    assert runbus("cancel", "--agent", "backlog", "--all").out == "Cancelled 9 runs.\n"
+    assert "--yes" in runbus("cancel", "--agent", "backlog", "--all").err
+    assert runbus("cancel", "--agent", "backlog", "--all", "--yes").out == "Cancelled 9 runs.\n"
     wait_until(lambda: {backend.status(run.thread_id, run.run_id).status for run in runs} == {"cancelled"})
     (tmp_path / "gate").touch()
     assert backend.wait(other.thread_id, other.run_id).text == "ok"

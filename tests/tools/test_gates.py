@@ -116,6 +116,17 @@ async def test_an_approval_is_bound_to_its_tool_its_arguments_its_time_and_its_g
     assert await judged(spec=staff_only, approval=replace(approval, by_backend=True)) == ("allow", "approval")
 
 
+async def test_only_a_rule_that_names_a_tool_lifts_a_backends_approval():
+    staff_only = replace(WRITE, approver="backend")
+    assert (await judged(spec=staff_only, rules=[allow()]))[0] == "ask"
+    assert (await judged(spec=staff_only, rules=[allow("refund")]))[0] == "allow"
+
+
+def test_a_misspelt_argument_is_refused_in_a_rule_with_a_pattern_too():
+    with pytest.raises(ConfigError, match="sents"):
+        Gates(rules=[ask("ref*", when={"sents": 5})]).check_names({"refund": WRITE})
+
+
 ARGUMENTS = st.fixed_dictionaries({}, optional={"order": st.just("A1"), "cents": st.sampled_from([1, 2, "x", None])})
 RULES = st.builds(
     Rule,

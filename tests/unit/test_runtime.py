@@ -57,6 +57,8 @@ import logging
 from runbus.runtime import logs, secrets
 logs.configure("test", style="json")
 secrets.remember("my-own-password")
+for number in range(2000):
+    secrets.remember(f"a-users-key-{number}", passing=True)
 try:
     raise ValueError("key sk-abcdefghijklmnop1234")
 except ValueError:

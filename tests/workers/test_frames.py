@@ -95,7 +95,7 @@ async def test_a_bad_frame_is_named_and_the_socket_stays_open(stack):
     [
         ({"ok": True, "result": 4}, 4),
         ({"ok": False, "error": {"code": "MINE", "message": "Sold out."}}, ["HANDLER_ERROR", "Sold out.", False]),
-        ({"ok": "yes"}, ["HANDLER_ERROR", "The tool failed.", False]),
+        ({"ok": "yes"}, ["OUTCOME_UNKNOWN", "The worker answered, but its result could not be read.", False]),
     ],
 )
 async def test_an_invoke_is_answered_by_a_result(stack, caller, owner, members, expected):

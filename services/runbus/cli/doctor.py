@@ -80,7 +80,7 @@ def _settings() -> Iterator[Finding]:
             if error.details.get("setting") != "auth" or "auth" in read_file() or os.environ.get(variable_for("auth")):
                 yield Finding("settings", "fault", error.message, CATALOGUE["CONFIG"].fix)
     names = {declared.name for kind in classes for declared in fields(kind)}
-    known = {*map(variable_for, names), FILE_VARIABLE, DEV_VARIABLE}
+    known = {*map(variable_for, names), FILE_VARIABLE, DEV_VARIABLE, "RUNBUS_WORKER_KEY"}
     for name in sorted(name for name in os.environ if name.startswith("RUNBUS_") and name not in known):
         fix = f"The nearest is {variable_for(nearest(name.lower(), names))}."
         yield Finding("settings", "warning", f"The variable {name} is not a setting.", fix)

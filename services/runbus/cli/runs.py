@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -17,9 +16,8 @@ from runbus.cli.display import Display
 from runbus.cli.flags import Json, Yes, with_settings
 from runbus.cli.pipeline import for_each
 from runbus.cli.terminal import UsageError, as_json, count, note, show, show_json
-from runbus.errors import RequestError, RunbusError
+from runbus.errors import RunbusError
 from runbus.lifecycle.endings import interrupts_of
-from runbus.lifecycle.options import Limits
 from runbus.lifecycle.status import ENDED
 from runbus.protocol import JsonObject
 
@@ -130,7 +128,7 @@ async def _cancel_backlog(broker: Broker, agent: str, owner: str, yes: bool, jso
     requests, cancelled = broker.requests, 0
     # Only what is there now, or a publisher that keeps on would have us go on for ever.
     newest = (await broker.jetstream.call(f"STREAM.INFO.{requests.stream}"))["state"]["last_seq"]
-    if (waiting := (await requests.counts()).get(agent)) and terminal.can_ask() and not yes:
+    if (waiting := (await requests.counts()).get(agent)) and not yes:
         whose = f"those of {owner} among " if owner else ""
         if not terminal.consent(f"Cancel {whose}{count(waiting, 'unfinished run')} of {agent}?", yes=False):
             return terminal.FAILED
@@ -138,9 +136,6 @@ async def _cancel_backlog(broker: Broker, agent: str, owner: str, yes: bool, jso
     async def cancel_one(letter: Letter) -> None:
         nonlocal cancelled
         identity = requests.identify(letter)
-        if not letter.data:  # a large request, whose ids are in its body
-            with suppress(RequestError):
-                identity = (await requests.open(letter, Limits.load())).identity
         if owner in ("", identity.owner):
             await broker.controls.send(identity.key, Control("cancel"))
             cancelled += 1

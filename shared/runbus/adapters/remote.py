@@ -69,7 +69,7 @@ class RemoteAdapter(Adapter):
         headers = await for_run(self._headers, run) or {}
         for name, value in headers.items():
             if _CREDENTIAL.search(name):
-                secrets.remember(value.rpartition(" ")[2])
+                secrets.remember(value.rpartition(" ")[2], passing=True)
         body = encode(request_for(run, **_ids(run)))
         try:
             async with self._client.stream("POST", self._url, content=body, headers=_MEDIA_TYPES | headers) as response:

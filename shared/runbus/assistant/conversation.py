@@ -95,7 +95,7 @@ class Conversation:
         if is_repeat:  # an earlier answer, sent again: what has been asked since still stands
             await self._pause(pause)
         await transcript.keep(None)
-        if not answers:
+        if not answers or (has_moved_on and all(each.status == "cancelled" for each in answers.values())):
             await calls.settle([given_up(each) for each in pause.waiting])
             return []
         calls.questions = dict(pause.questions)

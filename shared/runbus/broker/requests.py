@@ -22,16 +22,8 @@ from runbus.lifecycle.status import Status
 
 _ADMISSION_WAIT = 6.0  # a little over the ack wait, so that a verifier's death is ridden out
 _SUBJECT = re.compile(r"[^\s.*>$][^\s.*>]*(\.[^\s.*>]+)*")
-_PRIVATE_WORDS = {store.word for store in STORES} | {
-    "events",
-    "host",
-    "verify",
-    "pulse",
-    "ask",
-    "held",
-    "read",
-    "readers",
-}
+_PLAIN_WORDS = ("events", "host", "verify", "pulse", "ask", "held", "read", "readers", "tool", "workers", "nudge")
+_PRIVATE_WORDS = {*(store.word for store in STORES), *_PLAIN_WORDS}
 
 
 class _Sender(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -103,7 +95,7 @@ class Requests:
         if len(body) > self._connection.max_body // 2:
             chunks = await self._payloads.put(key.path, body, wait_for_room=False)
             body, sender = b"", msgspec.structs.replace(sender, identity=submission.identity, chunks=chunks)
-            headers["Nats-Msg-Id"] = submission.seed  # a second copy would drop the chunks from under the first
+            headers["Nats-Msg-Id"] = secrets.token_hex(12)  # a second copy would drop the chunks from under the first
         answer: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
 
         def hear(message: Message) -> None:

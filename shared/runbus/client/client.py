@@ -47,6 +47,11 @@ class _Patience:
         await asyncio.sleep(_BACKOFF.delay(self._failures))
 
 
+def _is_pause(error: ServiceError, *, is_refusable: bool) -> bool:
+    """UNAVAILABLE from a server is a refusal in answer to a run request, and a pause in answer to anything else."""
+    return isinstance(error, Unavailable) or (error.code == "UNAVAILABLE" and not is_refusable)
+
+
 class Client:
     """Use it as `async with Client(url) as client`, which fails promptly if the server is absent or refuses it."""
 
@@ -95,7 +100,7 @@ class Client:
     async def start(self, agent: str | Request, input: Input = None, **options: Unpack[Options]) -> Accepted:
         """Start a run in the background. It goes on whatever becomes of this client."""
         request = self._request(agent, input, options)
-        return await self._insist(lambda: self._transport.start(request))
+        return await self._insist(lambda: self._transport.start(request), is_refusable=True)
 
     def stream(
         self, agent: str | Request, input: Input = None, **options: Unpack[Options]
@@ -160,12 +165,14 @@ class Client:
             raise TypeError("A prepared request takes no further input or options.")
         return agent
 
-    async def _insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _insist(self, attempt: Callable[[], Awaitable[T]], *, is_refusable: bool = False) -> T:
         patience = _Patience(self._patience)
         while True:
             try:
                 return await attempt()
-            except Unavailable as error:
+            except ServiceError as error:
+                if not _is_pause(error, is_refusable=is_refusable):
+                    raise
                 await patience.bear(error)
 
     async def _follow(self, run: Identity, after: int, request: Request | None) -> AsyncGenerator[Event, None]:
@@ -184,9 +191,8 @@ class Client:
                         return  # the caller had the ending already
                     raise Unavailable("The stream was cut off.")
             except ServiceError as error:
-                # UNAVAILABLE from a server, in answer to a request, is its refusal; in answer to a read it is a pause.
                 if ending is None:
-                    if not (isinstance(error, Unavailable) or (error.code == "UNAVAILABLE" and request is None)):
+                    if not _is_pause(error, is_refusable=request is not None):
                         raise
                     await patience.bear(error)
         if failure := error_of(ending):

@@ -112,5 +112,5 @@ class Endpoint:
             return None if provider.needs_key else "no-key-needed"
         if not is_sendable_key(key):
             raise ConfigError(f"{self.key_variable} holds a space or a character that no key has.")
-        secrets.remember(key)
+        secrets.remember(key, passing=True)
         return key

@@ -140,7 +140,7 @@ class Model:
                 except RunbusError as error:
                     if not isinstance(error.__cause__, ProviderSaid):
                         raise
-                    error.retried = True  # type: ignore[attr-defined, unused-ignore]
+                    error.retried = True
                     if error.code == "CONTENT_FILTERED":
                         raise
                     failures.append(error)
@@ -154,7 +154,9 @@ class Model:
         try:
             answer = await caller.answer()
         except RunbusError as error:
-            if isinstance(error.__cause__, ProviderSaid) and error.code not in _ABOUT_THE_REQUEST:
+            # A refusal may quote the request, so its words are no proof that the provider is down for everyone.
+            is_own_fault = error.code in _ABOUT_THE_REQUEST or error.details.get("status") in (400, 422)
+            if isinstance(error.__cause__, ProviderSaid) and not is_own_fault:
                 breaker.open(error.retry_after_seconds)
             raise
         else:

@@ -46,7 +46,7 @@ class SealSettings(Settings):
                 key = _cipher(secret).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], owner.encode()).decode()
             except InvalidTag:
                 continue
-            secrets.remember(key)
+            secrets.remember(key, passing=True)
             return key
         raise ConfigError("The model key cannot be opened: the host's secret_key is not delivery's.")
 

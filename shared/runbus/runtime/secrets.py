@@ -12,18 +12,22 @@ _KEY_SHAPED = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?<=://)[^\s/@]+(?=@)"  # credentials in a URL
 )
-_known: OrderedDict[str, None] = OrderedDict()
+_lasting: set[str] = set()
+_passing: OrderedDict[str, None] = OrderedDict()
 
 
-def remember(secret: str) -> None:
-    if len(secret) >= _SHORTEST:
-        _known[secret] = None
-        _known.move_to_end(secret)
-        if len(_known) > _MOST:
-            _known.popitem(last=False)
+def remember(secret: str, *, passing: bool = False) -> None:
+    """A `passing` secret is one run's. However many there are, they push out none of the operator's."""
+    if len(secret) >= _SHORTEST and not passing:
+        _lasting.add(secret)
+    elif len(secret) >= _SHORTEST:
+        _passing[secret] = None
+        _passing.move_to_end(secret)
+        if len(_passing) > _MOST:
+            _passing.popitem(last=False)
 
 
 def redact(text: str) -> str:
-    for secret in tuple(_known):
+    for secret in (*_lasting, *_passing):
         text = text.replace(secret, _MASK)
     return _KEY_SHAPED.sub(_MASK, text)

@@ -78,8 +78,10 @@ class Gates:
                 raise ConfigError('Make each rule with allow, ask or deny and a tool\'s name, as in deny("refund").')
             if not fnmatch.filter(tools, rule.tool):
                 raise ConfigError(f"A rule is about {rule.tool!r}, and there is no such tool.")
-            if (spec := tools.get(rule.tool)) and (unknown := rule.unknown_argument(spec)):
-                raise ConfigError(f"A rule tests the argument {unknown!r}, which {rule.tool} does not take.")
+            specs = [tools[name] for name in fnmatch.filter(tools, rule.tool)]
+            taken = {name for spec in specs if spec for name in spec.parameters.get("properties", {})}
+            if all(specs) and (unknown := set(rule.when) - taken):
+                raise ConfigError(f"A rule tests the argument {unknown.pop()!r}, which {rule.tool} does not take.")
         for state in self.states.values():
             if strangers := set(state.named_tools()) - set(tools):
                 raise ConfigError(f"The state {state.name!r} names {strangers.pop()!r}, and there is no such tool.")

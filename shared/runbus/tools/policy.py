@@ -54,6 +54,8 @@ def ruling(spec: ToolSpec, matched: Iterable[Rule]) -> Rule:
     if spec.safety == "destructive":
         return deny(reason="It is destructive, and is never run from a conversation.")
     default = allow() if spec.safety == "read" and spec.approver == "user" else ask()
+    if spec.approver == "backend":  # only a rule that names the tool lifts that
+        matched = [rule for rule in matched if rule.effect != "allow" or rule.tool == spec.name]
     return max(matched, key=lambda rule: _STRICTNESS[rule.effect], default=default)
 
 

@@ -1,9 +1,11 @@
 """A POST to a destination: no redirects, no cookies, and only the start of the answer."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import NamedTuple
 
+import anyio
 import httpx2
 import msgspec
 
@@ -48,9 +50,10 @@ class HttpChannel(Channel):
         content, start = body if isinstance(body, bytes) else msgspec.json.encode(body), b""
         try:
             async with self._client.stream("POST", self._url, content=content, headers=headers) as response:
-                async for chunk in response.aiter_raw():
-                    if len(start := start + chunk) > _MOST_ANSWER_BYTES:
-                        break
+                with suppress(httpx2.HTTPError), anyio.move_on_after(2):  # the status stands, however the body ends
+                    async for chunk in response.aiter_raw():
+                        if len(start := start + chunk) > _MOST_ANSWER_BYTES:
+                            break
         except httpx2.HTTPError as error:
             raise failed(f"The destination could not be reached: {type(error).__name__}. {error}") from error
         wait = None if response.is_success else retry_hint(response.headers, "")

@@ -30,6 +30,6 @@ class WorkerChannel(Channel):
         error, wait = result.error or Failure(message="The worker could not send it."), result.retry_after_seconds
         if error.code == "NO_SEND_HANDLER":
             raise DeliveryError(code=error.code)
-        if error.code == "SEND_REJECTED":
+        if error.code in ("SEND_REJECTED", "OUTCOME_UNKNOWN"):
             raise rejected(error.message)
         raise failed(error.message, wait, everyone=wait is not None)

@@ -34,7 +34,7 @@ async def take_in(broker: Broker, channel: str, *, is_declared: bool = True) -> 
     moved: list[tuple[int, Entry]] = []
     try:
         async for arrival in broker.outbox.arrivals(channel):
-            if not moved:
+            if len(moved) % 10 == 0:
                 await check_room(broker, channel, is_declared=is_declared)
             moved.append((arrival.seq, await _move(broker, arrival, is_declared)))
             if len(moved) == _BATCH:

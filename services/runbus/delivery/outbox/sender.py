@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from runbus.broker import views
 from runbus.broker.broker import Broker
+from runbus.broker.jetstream import StoreFull
 from runbus.broker.outbound import CHAT_THREAD, Letter, Receipt
 from runbus.broker.outbox import Entry, new_receipt
 from runbus.delivery.channels.channel import Channel, failed
@@ -140,7 +141,10 @@ class Sender:
             metrics.SENDS.labels(self.name, error.code).inc()
             if error.retryable:
                 return await self._postpone(entry, receipt, error, deadline)
-            await self._give_up(entry, receipt, error)
+            try:
+                await self._give_up(entry, receipt, error)
+            except StoreFull:  # with no room to keep it as dead, it must at least not be sent again at once
+                return await self._postpone(entry, receipt, error, deadline)
         else:
             metrics.SENDS.labels(self.name, "OK").inc()
             kept = letter if self.channel.reports_later else None

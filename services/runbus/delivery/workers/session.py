@@ -23,6 +23,7 @@ from runbus.runtime.logs import log
 from runbus.runtime.metrics import NO_AGENT, count_error
 from runbus.tools import frames
 from runbus.tools.frames import Frame
+from runbus.tools.outcome import Failure
 
 _MOST_SPEC_BYTES = 48 * 1024
 
@@ -91,7 +92,8 @@ class Session:
             kind, name = sent.get("type"), sent.get("id")
             kind = kind[:128] if isinstance(kind, str) else None
             if kind == "result" and isinstance(name, str):  # or its call would wait for the timeout
-                self.calls.on_result(frames.Result(False, id=name))
+                unknown = Failure("OUTCOME_UNKNOWN", "The worker answered, but its result could not be read.")
+                self.calls.on_result(frames.Result(False, id=name, error=unknown))
             return frames.Error(error.to_dict(), kind, id=name if isinstance(name, str | int) else None)
 
     async def _take(self, frame: frames.FromWorker) -> Frame | None:

@@ -49,7 +49,8 @@ class WhatsAppChannel(HttpChannel):
                 question = interrupt.get("message") or interrupt.get("reason") or "?"
                 text = text.removesuffix(question).rstrip()
                 *start, end = split(question, _LONGEST_BUTTON_BODY) or ["?"]
-                buttons[:0] = [*map(_text, start), self._buttons(end, token(interrupt["id"]))]
+                # An answer closes every open question, so only the first is asked. The agent can ask the rest again.
+                buttons[:] = [*map(_text, start), self._buttons(end, token(interrupt["id"]))]
         return [*map(_text, split(text, _LONGEST_TEXT)), *buttons]
 
     def _buttons(self, body: str, interrupt: str) -> JsonObject:
