@@ -39,6 +39,9 @@ async def idle(run: Run) -> None:
     await asyncio.Event().wait()
 
 
+app.add("stuck", idle, concurrency=1)
+
+
 @app.agent("one-by-one")
 async def one_record_for_each_token(run: Run) -> None:
     """Leaves the log that a slow model would, without taking as long."""

@@ -19,7 +19,7 @@ import uvloop
 
 from runbus.client import Client
 from tests.stack import Stack, bare, eventually, free_port, path_of, request_body, wait_until
-from tests.stack.processes import fetch, nats_server
+from tests.stack.processes import ROOT, fetch, nats_server
 
 RUNBUS = [sys.executable, "-m", "runbus.cli"]
 
@@ -219,6 +219,23 @@ class Bench:
     async def _results_reach(self, count):
         return await self.nats.count("RUNBUS_RESULTS") >= count
 
+    async def backlog(self):
+        """Another agent's whole short run, while 200,000 runs are published to one that takes none of them."""
+
+        async def sample(phase, is_over):
+            times = []
+            while not is_over(times):
+                times.append(await milliseconds(lambda: self.run("echo", request_body())))
+                await asyncio.sleep(0.01)
+            p99, verifier = statistics.quantiles(times, n=100)[-1], memory(self.stack.all("verifier")[0], "VmRSS")
+            report(f"a short run {phase}, ms", p50=statistics.median(times), p99=p99, verifier_MiB=verifier)
+
+        await sample("with no backlog", lambda times: len(times) == 1000)
+        command = [sys.executable, ROOT / "examples/bulk_publisher.py", "stuck", "night", "200000"]
+        with subprocess.Popen(command, env={"RUNBUS_NATS_URL": self.stack.nats_url}) as publisher:
+            await sample("during the publishing", lambda _: publisher.poll() is not None)
+        await sample("after it", lambda times: len(times) == 1000)
+
     async def costs(self):
         """What each process spends, for sizing."""
         processes = {each.kind: each for each in self.stack.services} | {"broker": self.stack.broker}
@@ -278,7 +295,7 @@ class Bench:
         report("a whole short run, ms", **{name: await milliseconds(way, 200) for name, way in ways.items()})
 
 
-SECTIONS = ["commands", "costs", "replay", "readers", "idle", "cancel", "thread", "state", "large", "scale"]
+SECTIONS = ["commands", "costs", "replay", "readers", "idle", "cancel", "thread", "state", "large", "backlog", "scale"]
 
 
 async def measure(section):

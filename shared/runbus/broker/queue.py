@@ -54,10 +54,12 @@ class Queue:
         self.waiting = 0
         """About how many messages wait: what the last delivery said, and what its user has added since."""
         self._in_hand = 0
+        self._is_bounded = False
         self._changed = asyncio.Event()
 
     async def declare(self, ack_wait: float, most_unacked: int | None = None) -> None:
         """Parked messages count as unacked, so by default there is no bound."""
+        self._is_bounded = bool(most_unacked)
         config = {
             "durable_name": self.name,
             "filter_subject": self._subject,
@@ -100,7 +102,7 @@ class Queue:
                 owed = max(owed - 1, 0)
                 tasks.start(work(message))
             elif message.status == 408:
-                self.waiting = owed = 0
+                owed, self.waiting = 0, self.waiting if self._is_bounded else 0  # a bound also leaves a pull unmet
             if not owed:
                 self._changed.set()
 
