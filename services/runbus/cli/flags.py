@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from runbus.cli.known_settings import check_file
+from runbus.errors import sole_cause
 from runbus.runtime.settings import Settings, variable_for
 
 Command = Callable[..., Any]
@@ -57,10 +58,7 @@ def finish(result: Any) -> Any:
     try:
         return asyncio.run(result)
     except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise sole_cause(group) from None
 
 
 def _flag(declared: Field[Any]) -> inspect.Parameter:

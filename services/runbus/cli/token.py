@@ -13,7 +13,7 @@ from runbus.cli import terminal
 from runbus.cli.flags import Json, with_settings
 from runbus.cli.times import seconds_in
 from runbus.delivery.access.settings import AccessSettings
-from runbus.lifecycle.keys import DEFAULT_OWNER
+from runbus.lifecycle.keys import is_user_name
 from runbus.runtime.sealing import check_strength
 from runbus.runtime.settings import Settings, invalid, setting
 
@@ -45,7 +45,7 @@ def token(
     settings: SigningSettings,
 ) -> None:
     """Print a token for the end user OWNER, signed with the first jwt_secret."""
-    if not 0 < len(owner) <= 512 or owner == DEFAULT_OWNER or owner.startswith(("guest:", "channel:")):
+    if not is_user_name(owner):
         raise terminal.UsageError("OWNER must be 1 to 512 characters, and not `default`, `guest:…` or `channel:…`.")
     if not (seconds := seconds_in(expires)):
         raise terminal.UsageError(f"--expires needs a duration such as 15m, 12h or 7d, not {expires!r}.")

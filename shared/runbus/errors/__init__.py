@@ -23,6 +23,7 @@ from runbus.errors.classes import (
     class_for,
     error_from_dict,
     error_from_event,
+    sole_cause,
 )
 
 __all__ = [
@@ -50,4 +51,5 @@ __all__ = [
     "class_for",
     "error_from_dict",
     "error_from_event",
+    "sole_cause",
 ]

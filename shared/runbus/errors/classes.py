@@ -191,3 +191,10 @@ def error_from_event(event: Mapping[str, Any]) -> RunbusError:
     """Undo `RunbusError.to_event`. A RUN_ERROR from any other producer is taken too."""
     advice = (event.get("metadata") or {}).get("runbus") or {}
     return error_from_dict({**advice, "code": event.get("code"), "message": event.get("message")})
+
+
+def sole_cause(error: BaseException) -> BaseException:
+    """The first failure inside whatever task groups wrapped it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 DEFAULT_OWNER = "default"
+LONGEST_OWNER = 512
 _RUN_PATH = re.compile(r"[\w=-]{1,128}\.[\w=-]{1,128}\.[\w=-]{1,128}", re.ASCII)
 
 
@@ -13,6 +14,11 @@ def token(identifier: str) -> str:
     if NAME.fullmatch(identifier):
         return identifier
     return "=" + hashlib.sha256(identifier.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def is_user_name(owner: str) -> bool:
+    """Whether an end user's token may name this owner. The reserved names are runbus's to give."""
+    return 0 < len(owner) <= LONGEST_OWNER and owner != DEFAULT_OWNER and not owner.startswith(("guest:", "channel:"))
 
 
 class ThreadKey(NamedTuple):

@@ -20,7 +20,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from runbus.errors import RunbusError
+from runbus.errors import RunbusError, sole_cause
 from runbus.runtime import logs, traces
 from runbus.runtime.heads import BoundedHeads
 from runbus.runtime.logs import log
@@ -88,13 +88,6 @@ def run_service(name: str, settings: ServiceSettings, main: Callable[[Service], 
             raise cause from None
         log.error("service.failed", exc_info=cause)
         raise SystemExit(1)
-
-
-def sole_cause(error: BaseException) -> BaseException:
-    """The first failure inside whatever task groups wrapped it."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 async def _serve(service: Service, settings: ServiceSettings, main: Callable[[Service], Awaitable[None]]) -> None:

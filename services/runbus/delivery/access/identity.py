@@ -12,12 +12,12 @@ from starlette.datastructures import Headers
 from runbus.delivery.access.jwks import KeySet
 from runbus.delivery.access.settings import AccessSettings
 from runbus.errors import AccessError, RequestError
-from runbus.lifecycle.keys import DEFAULT_OWNER
+from runbus.lifecycle.keys import LONGEST_OWNER, is_user_name
 from runbus.lifecycle.request import Caller
 
 GUEST_SECONDS = 30 * 24 * 3600
 _GUEST_KEY_ID = "runbus-guest"
-_LONGEST_TOKEN, _LONGEST_OWNER = 16 * 1024, 512
+_LONGEST_TOKEN = 16 * 1024
 _CLOCK_SKEW = 30
 _SYMMETRIC = ["HS256", "HS384", "HS512"]
 
@@ -75,7 +75,7 @@ class Identities:
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
             raise _refusal("The key or token is not valid.") from None
         owner = claims["sub"]
-        if not 0 < len(owner) <= _LONGEST_OWNER or owner == DEFAULT_OWNER or owner.startswith(("guest:", "channel:")):
+        if not is_user_name(owner):
             raise _refusal("The token's subject is empty, too long, or a name that is reserved.")
         return Caller("user", owner, claims)
 
@@ -102,8 +102,8 @@ def _named_owner(headers: Headers) -> str | None:
         owner = named.encode("latin-1").decode()
     except UnicodeError:
         owner = ""
-    if not 0 < len(owner) <= _LONGEST_OWNER:
-        raise RequestError(f"The Runbus-Owner header must be 1 to {_LONGEST_OWNER} characters in UTF-8.")
+    if not 0 < len(owner) <= LONGEST_OWNER:
+        raise RequestError(f"The Runbus-Owner header must be 1 to {LONGEST_OWNER} characters in UTF-8.")
     return owner
 
 

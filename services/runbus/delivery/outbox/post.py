@@ -25,9 +25,9 @@ from runbus.delivery.outbox.intake import take_in
 from runbus.delivery.outbox.schedule import Breaker
 from runbus.delivery.outbox.sender import Sender
 from runbus.delivery.outbox.waiting import Bell, Clock
+from runbus.errors import sole_cause
 from runbus.lifecycle.records import FORMAT
 from runbus.runtime.logs import log
-from runbus.runtime.service import sole_cause
 from runbus.runtime.tasks import every
 
 _BEAT, _LEASE = 1.0, 5.0
