@@ -9,8 +9,8 @@ from cyclopts import App
 
 from runbus.broker.broker import Broker
 from runbus.broker.link import Pulse
+from runbus.broker.message import Message
 from runbus.broker.registry import agent_not_found
-from runbus.broker.wire import Message
 from runbus.cli import terminal
 from runbus.cli.connecting import ClientSettings, broker_for, client_for
 from runbus.cli.flags import Json, Yes, with_settings

@@ -12,6 +12,7 @@ from runbus.broker import views
 from runbus.broker.broker import Broker
 from runbus.broker.connection import Unavailable
 from runbus.broker.jetstream import NO_STREAM, Refusal
+from runbus.broker.message import NO_RESPONDERS
 from runbus.broker.streams import STORES
 from runbus.broker.workers import connected_workers
 from runbus.cli import terminal
@@ -26,7 +27,7 @@ from runbus.runtime.mode import DEV_VARIABLE
 from runbus.runtime.settings import FILE_VARIABLE, read_file, variable_for
 from runbus.verifier.capacity import ADMISSION_SHARE
 
-_PATIENCE, _NO_RESPONDERS = 3.0, 503
+_PATIENCE = 3.0
 _STYLES: dict[str, Style] = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
@@ -120,7 +121,7 @@ async def _stores(broker: Broker) -> AsyncIterator[Finding]:
     for store in STORES:
         name = store.stream(broker.namespace)
         try:
-            info = await broker.jetstream.call(f"STREAM.INFO.{name}")
+            info = await broker.jetstream.info(name)
         except Refusal as refusal:
             if refusal.number != NO_STREAM:
                 raise
@@ -155,7 +156,7 @@ async def _verifier(broker: Broker) -> list[Finding]:
 async def _delivery(broker: Broker) -> list[Finding]:
     """Every replica listens for the readers' roll call, and the broker says at once if nobody does."""
     nobody = asyncio.Event()
-    inbox = broker.connection.expect(lambda answer: nobody.set() if answer.status == _NO_RESPONDERS else None)
+    inbox = broker.connection.expect(lambda answer: nobody.set() if answer.status == NO_RESPONDERS else None)
     broker.connection.publish(broker.subject("readers"), reply=inbox)
     await broker.jetstream.call("INFO")  # its answer comes after that one
     if nobody.is_set():

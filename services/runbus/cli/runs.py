@@ -127,7 +127,7 @@ async def _cancel_backlog(broker: Broker, agent: str, owner: str, yes: bool, jso
         raise agent_not_found(agent)
     requests, cancelled = broker.requests, 0
     # Only what is there now, or a publisher that keeps on would have us go on for ever.
-    newest = (await broker.jetstream.call(f"STREAM.INFO.{requests.stream}"))["state"]["last_seq"]
+    newest = (await broker.jetstream.info(requests.stream))["state"]["last_seq"]
     if (waiting := (await requests.counts()).get(agent)) and not yes:
         whose = f"those of {owner} among " if owner else ""
         if not terminal.consent(f"Cancel {whose}{count(waiting, 'unfinished run')} of {agent}?", yes=False):

@@ -14,7 +14,6 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 import msgspec
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -37,6 +36,7 @@ from runbus.runtime.service import Service
 from runbus.runtime.tasks import Tasks
 
 PREFIX = "/api/v1"
+_HEADERS = "runbus.headers"
 
 
 @dataclass
@@ -58,6 +58,8 @@ class Desk:
 class Call:
     desk: Desk
     request: Request
+    headers: Mapping[str, str]
+    """By their names in lower case."""
     caller: Caller
     account: str | None
     """Whose limits the request counts towards, if anyone's."""
@@ -83,7 +85,7 @@ class Call:
     async def body(self, most: int | None = None) -> bytes:
         """Refuses a body that is too large, or too slow, without reading the rest of it."""
         settings, parts, size = self.desk.settings, [], 0
-        most, declared = most or settings.max_request_bytes, self.request.headers.get("content-length", "0")
+        most, declared = most or settings.max_request_bytes, self.headers.get("content-length", "0")
         try:
             async with asyncio.timeout(settings.body_timeout):
                 more = True
@@ -134,6 +136,12 @@ def refusal(error: RunbusError) -> Response:
     return json_response({"error": error.to_dict()}, error.http_status, headers)
 
 
+def internal_error(problem: Exception) -> ServiceError:
+    reference = secrets.token_hex(5)
+    log.error("request.failed", reference=reference, exc_info=problem)
+    return ServiceError(f"Something went wrong. Reference: {reference}.", details={"reference": reference})
+
+
 @dataclass(eq=False)
 class _Endpoint:
     desk: Desk
@@ -143,13 +151,13 @@ class _Endpoint:
         desk, operation, request = self.desk, self.operation, Request(scope, receive)
         caller, account = Caller("guest"), None
         if operation.access != "open":
-            caller = await desk.identities.authenticate(request.headers)
-            account = account_of(caller, request.client.host if request.client else "")
+            caller = await desk.identities.authenticate(scope[_HEADERS])
+            account = account_of(caller, client[0] if (client := scope.get("client")) else "")
         if operation.access == "backend" and caller.kind != "backend":
             raise AccessError("This needs a backend key.")
         is_long = bool(operation.accepts) or isinstance(operation.returns, str)
         with desk.quotas.open_request(account, is_long=is_long) if account else nullcontext():
-            answer = await operation.handler(Call(desk, request, caller, account))
+            answer = await operation.handler(Call(desk, request, scope[_HEADERS], caller, account))
             if not callable(answer):
                 answer = (
                     json_response(answer, operation.status) if operation.returns else Response(None, operation.status)
@@ -170,16 +178,17 @@ class Api:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routes match the path as it was sent, so that an id may hold a slash. With `app` set, a miss raises.
         scope["path"], scope["app"] = scope["raw_path"].decode("latin-1"), self
-        headers, started = Headers(scope=scope), False
-        origin = headers.get("origin")
+        # Read once, since Starlette's own go through the whole list for each name. The first of a name counts.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        scope[_HEADERS], origin, started = headers, headers.get("origin"), False
 
-        async def send_with_cors(message: Message) -> None:
+        def send_with_cors(message: Message) -> Awaitable[None]:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
                 if origin:
                     message["headers"] = [*message["headers"], *cors_headers(origin)]
-            await send(message)
+            return send(message)
 
         try:
             if origin and scope.get("method") == "OPTIONS":
@@ -208,9 +217,7 @@ class Api:
             error = RequestError(message, code="NOT_FOUND")
             error.http_status = problem.status_code
         else:
-            reference = secrets.token_hex(5)
-            log.error("request.failed", reference=reference, exc_info=problem)
-            error = ServiceError(f"Something went wrong. Reference: {reference}.", details={"reference": reference})
+            error = internal_error(problem)
         if not error.is_counted:
             agent = scope.get("path_params", {}).get("agent")
             count_error(metrics.SERVICE, agent if agent in self._desk.broker.registry.known else NO_AGENT, error.code)

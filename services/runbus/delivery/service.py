@@ -4,7 +4,7 @@ import math
 import anyio
 
 from runbus.broker.broker import broker_for
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.delivery import descriptions, metrics
 from runbus.delivery.api import Api, Desk
 from runbus.delivery.browser import routes as browser

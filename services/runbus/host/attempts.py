@@ -110,7 +110,7 @@ class Attempts:
 
     def _consider(self, verifier: str, offer: Offer) -> None:
         has_room = self._busy < self._max_runs and self._counts[offer.agent] < self._share and not self._draining
-        if not has_room or offer.agent not in self._app.agents:
+        if not (has_room and offer.agent in self._app.agents and offer.key.is_valid):
             self.link.send(verifier, Decline(offer.key, offer.claim))
         elif offer.claim not in self.courier.attempts:
             self._busy += 1

@@ -8,6 +8,7 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -61,7 +62,7 @@ class Courier:
 
     def claim(self, offer: Offer, verifier: str) -> None:
         attempt = self.attempts[offer.claim] = Attempt(offer.key, offer.claim, offer.agent, verifier)
-        attempt.outlet = Outlet(lambda urgent: self._plan(attempt, urgent))
+        attempt.outlet = Outlet(partial(self._plan, attempt))
         self._send(attempt, Claim(offer.key, offer.claim))
 
     def on_start(self, attempt: Attempt, verifier: str) -> None:
@@ -116,10 +117,11 @@ class Courier:
         return min(len(self.attempts) * _LINGER_PER_RUN, self._max_linger)
 
     def _dispatch(self, slot: int) -> None:
+        is_busy = self._linger() > _LONG_LINGER
         for attempt in self._slots.pop(slot):
             if attempt.in_flight or not attempt.outlet.has_output:
                 continue
-            lingers = not attempt.outlet.is_urgent and self._linger() > _LONG_LINGER
+            lingers = is_busy and not attempt.outlet.is_urgent
             batch = attempt.outlet.take()
             attempt.number += 1
             attempt.waiting_since = 0

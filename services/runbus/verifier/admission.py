@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 
 from runbus.broker.broker import Broker
 from runbus.broker.jetstream import Conflict, StoreFull, Ticket
+from runbus.broker.message import Message
 from runbus.broker.registry import agent_not_found
 from runbus.broker.requests import Letter
 from runbus.broker.results import Result
 from runbus.broker.threads import Version
-from runbus.broker.wire import Message
 from runbus.errors import AbortError, RequestError, RunbusError, ServiceError
-from runbus.lifecycle.keys import ThreadKey
+from runbus.lifecycle.keys import RunKey, ThreadKey
 from runbus.lifecycle.ledger import Ledger
 from runbus.lifecycle.options import AgentOptions
 from runbus.lifecycle.records import FORMAT
@@ -46,6 +46,7 @@ class _Case:
     arrival: Arrival
     is_redelivery: bool
     request: RunRequest = field(init=False)
+    key: RunKey = field(init=False)
     options: AgentOptions = field(init=False)
     version: Version = field(init=False)
     has_just_joined: bool = False
@@ -101,7 +102,7 @@ class Admission:
             case.request, case.options = await self.broker.requests.open(letter, self.settings), options
             permit(case.request, options)
             identity = case.request.identity
-            key = identity.key
+            case.key = key = identity.key
             if not case.is_redelivery:  # the host's answer and the thread's write then take their time together
                 case.offer = self.dispatch.offer_directly(key, letter.agent, options.concurrency)
             async with self._doors.setdefault(key.thread_key, asyncio.Lock()):  # keeps a thread's requests in order
@@ -124,7 +125,7 @@ class Admission:
         threads, request = self.broker.threads, case.request
         # Most threads are new, and a conditional write proves that with no read. A refusal is never given on a guess.
         may_guess = not (case.is_redelivery or self.capacity.full or request.input.get("resume"))
-        if case.options.keep_threads is not None and (last := await self.broker.log.last(request.identity.key)):
+        if case.options.keep_threads is not None and (last := await self.broker.log.last(case.key)):
             if last.record.digest not in ("", request.digest):  # the log outlives such an agent's thread
                 raise RequestError(code="RUN_CONFLICT")
             if last.record.digest:
@@ -161,11 +162,9 @@ class Admission:
         return changed
 
     async def _proceed(self, case: _Case) -> Status:
-        identity, thread = case.request.identity, case.version.thread
-        key = identity.key
-        if (
-            thread is None or (turn := thread.turn(key.run)) is None or turn.request_seq != case.letter.seq
-        ):  # a repeat, or a settled run whose ack was lost
+        identity, key, thread = case.request.identity, case.key, case.version.thread
+        if thread is None or (turn := thread.turn(key.run)) is None or turn.request_seq != case.letter.seq:
+            # A repeat, or a settled run whose ack was lost.
             await self.broker.requests.drop_payload(case.letter)
             if case.is_redelivery:
                 await self.broker.threads.sweep(key.thread_key, case.version)

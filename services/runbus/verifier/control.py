@@ -7,7 +7,7 @@ from runbus.broker.broker import Broker
 from runbus.broker.connection import Unavailable
 from runbus.broker.control import decode_control
 from runbus.broker.jetstream import Ticket
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.errors import AbortError
 from runbus.lifecycle.keys import RunKey
 from runbus.lifecycle.thread import Turn

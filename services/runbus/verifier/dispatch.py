@@ -14,9 +14,9 @@ import msgspec
 from runbus.broker.broker import Broker
 from runbus.broker.jetstream import Ticket
 from runbus.broker.link import Link, Start
+from runbus.broker.message import Message
 from runbus.broker.queue import Queue
 from runbus.broker.registry import agent_not_found
-from runbus.broker.wire import Message
 from runbus.errors import AbortError, RunbusError, ServiceError
 from runbus.lifecycle.keys import RunKey
 from runbus.lifecycle.records import FORMAT
@@ -108,7 +108,7 @@ class Dispatch:
         if started:
             await self.send_start(run)
             if run.ledger.progress.attempt == 1:
-                metrics.QUEUE_WAIT.labels(run.agent).observe(max(now - run.letter.stored_at, 0))
+                metrics.of(run.agent).queue_wait.observe(max(now - run.letter.stored_at, 0))
 
     async def _wait(self, run: HeldRun, slot: str) -> None:
         progress, now = run.ledger.progress, time.time()

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import msgspec
 
 from runbus.broker.broker import Broker
-from runbus.broker.link import Check, Link, Offer, Pulse, Room, Stop, Withdraw
-from runbus.broker.wire import Message
+from runbus.broker.link import Check, Link, Offer, Pulse, Room, Stop, Withdraw, is_peer_name
+from runbus.broker.message import Message
 from runbus.lifecycle.keys import RunKey
 
 _FRESH = 1.6  # seconds since a heartbeat within which a host is offered work
-_OFFER_TIMEOUT = 0.5
+_OFFER_TIMEOUT = 0.4
 _DEAF = 1.0  # a longer pause between our own echoes means that we may have missed heartbeats too
 
 
@@ -29,13 +29,17 @@ class _Host:
 class OpenOffer:
     """The host keeps room for the run until the claim is used or withdrawn."""
 
-    def __init__(self, hosts: "Hosts", key: RunKey, claim: str, timer: asyncio.TimerHandle) -> None:
-        self._hosts, self._key, self._claim, self._timer = hosts, key, claim, timer
-        self._claimed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._spent = False
+    def __init__(self, hosts: "Hosts", key: RunKey, claim: str, host: _Host) -> None:
+        self._hosts, self._key, self._claim, self._host = hosts, key, claim, host
+        self._claimed: asyncio.Future[bool] = asyncio.Future()
+        self._made_at, self._spent = time.monotonic(), False
+
+    def lapse_if_late(self, now: float) -> None:
+        if not self._claimed.done() and now - self._made_at > _OFFER_TIMEOUT:
+            self._host.room = 0  # until it speaks again
+            self.hear(claimed=False)
 
     def hear(self, *, claimed: bool) -> None:
-        self._timer.cancel()
         if not self._claimed.done():
             self._claimed.set_result(claimed)
 
@@ -52,7 +56,6 @@ class OpenOffer:
     def withdraw(self) -> None:
         if not self._spent:
             self._spent = True
-            self._timer.cancel()
             self._hosts.close(self._claim)
             self._hosts.withdraw(self._key, self._claim)
 
@@ -75,6 +78,11 @@ class Hosts:
         self._broker.connection.publish(self._echo, b"%f" % time.monotonic())
         for name in [name for name, host in self._hosts.items() if self._listened_until - host.heard_at > 600]:
             del self._hosts[name]
+
+    def lapse_offers(self) -> None:
+        now = time.monotonic()
+        for offer in self._offers.values():
+            offer.lapse_if_late(now)
 
     def is_lost(self, name: str) -> bool:
         """Only silence that we were there to hear counts, so a broker outage or our own pause loses no host."""
@@ -104,8 +112,7 @@ class Hosts:
         name, host = max(available, key=lambda entry: entry[1].room)
         host.room -= 1
         claim = f"{name}.{self._broker.connection.id}-{next(self._numbers)}"
-        timer = asyncio.get_running_loop().call_later(_OFFER_TIMEOUT, self._give_up, host, claim)
-        offer = self._offers[claim] = OpenOffer(self, key, claim, timer)
+        offer = self._offers[claim] = OpenOffer(self, key, claim, host)
         self._link.send(name, Offer(key, claim, agent))
         return offer
 
@@ -135,16 +142,12 @@ class Hosts:
             if host.room > 0 and host.heard_at > since and agent in host.agents and agent not in host.except_for
         ]
 
-    def _give_up(self, host: _Host, claim: str) -> None:
-        host.room = 0  # until it speaks again
-        self.answer(claim, claimed=False)
-
     def _hear_pulse(self, message: Message) -> None:
         try:
             pulse = msgspec.json.decode(message.data, type=Pulse)
         except (ValueError, RecursionError):
             return
-        if pulse.host.isalnum() and len(pulse.host) < 64:
+        if is_peer_name(pulse.host):
             self.heard(pulse.host, pulse.room, pulse.agents)
 
     def _hear_echo(self, message: Message) -> None:

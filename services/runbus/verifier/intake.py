@@ -31,6 +31,8 @@ class Intake:
     def on_parcel(self, parcel: Parcel) -> None:
         self._hosts.heard(parcel.sender, parcel.room)
         for item in parcel.items:
+            if not (item.key in self._runs.held or item.key.is_valid):
+                continue
             if isinstance(item, Output):
                 self._tasks.start(self._on_output(parcel.sender, item))
             elif isinstance(item, Decline) and not self._hosts.answer(item.claim, claimed=False):
@@ -114,7 +116,7 @@ class Intake:
         is_first = not ledger.has_output
         await self._runs.write(run, ledger.take(output.number, batch, now))
         if is_first and ledger.has_output:
-            metrics.FIRST_EVENT.labels(run.agent).observe(max(now - run.letter.stored_at, 0))
+            metrics.of(run.agent).first_event.observe(max(now - run.letter.stored_at, 0))
         return batch
 
 

@@ -1,3 +1,5 @@
+from functools import cache
+
 from prometheus_client import Counter, Gauge, Histogram
 
 from runbus.lifecycle.status import ENDED
@@ -25,17 +27,29 @@ DURATION = Histogram("runbus_run_duration_seconds", "From start to ending.", ["a
 COMMIT = Histogram("runbus_commit_seconds", "One append to the log, for a sample of them.", buckets=LATENCY_BUCKETS)
 
 
+class _AgentSeries:
+    """The series that each of an agent's runs touches. Looking one up by its labels costs more than updating it."""
+
+    def __init__(self, agent: str) -> None:
+        self.queue_wait, self.first_event = QUEUE_WAIT.labels(agent), FIRST_EVENT.labels(agent)
+        self.duration = DURATION.labels(agent)
+        self.runs = {status: RUNS.labels(agent, status) for status in ENDED}
+
+
+of = cache(_AgentSeries)
+
+
 def expect_agent(agent: str) -> None:
     """Create the agent's series at zero, so that the first of anything shows in `increase()`."""
     expect_errors(SERVICE, agent)
     for counter, values in (
-        (RUNS, ENDED),
         (STOPS, ("CANCELLED", "DISCONNECTED", "SUPERSEDED")),
         (RECOVERIES, ("host_lost", "handed_on", "error")),
         (VIOLATIONS, (*RULES, "other")),
     ):
         for value in values:
             counter.labels(agent, value)
-    for metric in (ACTIVE, QUEUE_DEPTH, HOSTS, QUEUE_WAIT, FIRST_EVENT, DURATION):
+    of(agent)
+    for metric in (ACTIVE, QUEUE_DEPTH, HOSTS):
         metric.labels(agent)
     RETRIES.labels(SERVICE, "run")

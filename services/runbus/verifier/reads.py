@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from runbus.broker.broker import Broker
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.errors import RequestError, RunbusError
 from runbus.lifecycle.keys import RunKey
 from runbus.lifecycle.options import Limits

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from runbus.broker.broker import Broker
 from runbus.broker.jetstream import Conflict
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.errors import RunbusError
 from runbus.lifecycle.endings import error_of
 from runbus.lifecycle.keys import RunKey, ThreadKey
@@ -28,7 +28,7 @@ from runbus.verifier.settling import settle
 
 Action = Callable[[HeldRun], Awaitable[None]]
 
-_COMMITS_PER_SAMPLE = 8
+_COMMITS_PER_SAMPLE = 32
 
 
 class Runs:
@@ -151,9 +151,9 @@ def _count_refusals(run: HeldRun) -> None:
 def _count_ending(run: HeldRun) -> None:
     ledger = run.ledger
     assert ledger.ending is not None
-    metrics.RUNS.labels(run.agent, ledger.status).inc()
+    metrics.of(run.agent).runs[ledger.status].inc()
     if ledger.progress.started_at:
-        metrics.DURATION.labels(run.agent).observe(time.time() - ledger.progress.started_at)
+        metrics.of(run.agent).duration.observe(time.time() - ledger.progress.started_at)
     if error := error_of(ledger.ending):
         identity = ledger.request.identity
         context = {"agent": run.agent, "owner": identity.owner, "thread": identity.thread_id, "run": identity.run_id}

@@ -7,9 +7,9 @@ import msgspec
 from runbus.broker import views
 from runbus.broker.asks import Question
 from runbus.broker.broker import Broker
+from runbus.broker.message import Message
 from runbus.broker.streams import STORES, THREADS
 from runbus.broker.threads import Version
-from runbus.broker.wire import Message
 from runbus.errors import AbortError, RequestError, RunbusError
 from runbus.lifecycle.history import History, after_stored, starting_state, with_additions
 from runbus.lifecycle.keys import ThreadKey, token

@@ -23,6 +23,7 @@ class Watch:
 
     async def look(self) -> None:
         self._hosts.sound()
+        self._hosts.lapse_offers()
         now, clock, active = time.time(), time.monotonic(), Counter[str]()
         for run in self._runs.held.values():
             if not run.is_hosted:

@@ -3,9 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from runbus.errors import AbortError
 from runbus.lifecycle.records import Batch, Ending, Rewind, StepNote
@@ -15,14 +14,13 @@ BATCH_BYTES = 128 * 1024
 _MOST_BATCHES = 4
 
 
-@dataclass(slots=True)
-class _Draft:
+class _Draft(Struct, eq=False):
     rewind: Rewind | None = None
-    events: list[bytes] = field(default_factory=list)
+    events: list[bytes] = []
     size: int = 0
-    steps: list[StepNote] = field(default_factory=list)
-    memo: JsonObject = field(default_factory=dict)
-    usage: list[JsonObject] = field(default_factory=list)
+    steps: list[StepNote] = []
+    memo: JsonObject = {}
+    usage: list[JsonObject] = []
     ending: Ending | None = None
     stored: asyncio.Event | None = None
 

@@ -88,12 +88,16 @@ class Output:
             self.add_encoded(data if cleaned is value else encode(cleaned))
             self._track_state(cleaned)
 
-    def add_encoded(self, data: bytes) -> None:
+    def add_encoded(self, data: bytes, *, is_expanded: bool = False) -> None:
         """Take an event that is not a chunk, a start or an ending."""
-        if self._expander.lanes:
-            self._expand(_decode(data))
-        else:
-            self._send(data)
+        if self._expander.lanes and not is_expanded:
+            return self._expand(_decode(data))
+        if (self.ending or len(data) > self.max_event_bytes) and not self._is_sendable(data):
+            return
+        if not self.replaying:
+            self.outlet.push(self._with_new_subagent_ids(data) if self._rewinds else data)
+        self._kept.append(data)
+        (self.scope if current_scope.get() else self.root).events.append(data)
 
     def replay(self, events: list[bytes]) -> None:
         """Take again what a finished step emitted."""
@@ -144,15 +148,7 @@ class Output:
                 raise
             expanded = [event]  # for the verifier to drop and count
         for each in expanded:
-            self._send(encode(each))
-
-    def _send(self, data: bytes) -> None:
-        if (self.ending or len(data) > self.max_event_bytes) and not self._is_sendable(data):
-            return
-        if not self.replaying:
-            self.outlet.push(self._with_new_subagent_ids(data) if self._rewinds else data)
-        self._kept.append(data)
-        self.scope.events.append(data)
+            self.add_encoded(encode(each), is_expanded=True)
 
     def _is_sendable(self, data: bytes) -> bool:
         self.check_size("An event", data)

@@ -7,7 +7,7 @@ import msgspec
 
 from runbus.broker.chunks import Chunks
 from runbus.broker.connection import Connection
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.errors import RequestError, RunbusError, ServiceError, error_from_dict
 from runbus.lifecycle.keys import token
 from runbus.protocol import JsonObject

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import random
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -12,8 +13,9 @@ from urllib.parse import urlsplit
 import nats.errors
 import structlog
 
+from runbus.broker.message import NO_RESPONDERS, Message
 from runbus.broker.settings import NatsSettings
-from runbus.broker.wire import Message, Wire, encode_headers
+from runbus.broker.wire import Wire
 from runbus.errors import ConfigError, ServiceError
 from runbus.runtime.backoff import Backoff
 from runbus.runtime.logs import log
@@ -25,6 +27,7 @@ Handler = Callable[[Message], None]
 _RECONNECT = Backoff(first=0.05, cap=1.0)
 _REFUSED = Backoff(first=5.0, cap=60.0)
 _RETRY = Backoff(first=0.025, cap=1.0)
+_TIMEOUT_STEP = 0.1  # one timer serves all requests, since a timer for each costs as much as sending it
 _HEADROOM = 4096  # for our headers, and those that the broker adds when it republishes
 
 
@@ -33,6 +36,20 @@ class Unavailable(ServiceError):
 
     def __init__(self, message: str | None = None) -> None:
         super().__init__(message, code="UNAVAILABLE", retry_after_seconds=1)
+
+
+class Outage:
+    """Paces the tries of one operation, for `patience` seconds."""
+
+    def __init__(self, service: str, patience: float) -> None:
+        self._service, self._give_up_at, self._failures = service, time.monotonic() + patience, 0
+
+    async def bear(self, error: Unavailable) -> None:
+        if time.monotonic() >= self._give_up_at:
+            raise error
+        self._failures += 1
+        RETRIES.labels(self._service, "broker").inc()
+        await asyncio.sleep(_RETRY.delay(self._failures))
 
 
 class Connection:
@@ -54,7 +71,8 @@ class Connection:
         self._handlers: dict[int, Handler] = {}
         self._subscriptions: dict[int, tuple[str, str]] = {}
         self._expected: dict[str, Handler] = {}
-        self._answers: dict[str, tuple[asyncio.Future[Message], asyncio.TimerHandle]] = {}
+        self._answers: dict[str, tuple[asyncio.Future[Message], float]] = {}
+        self._is_timing = False
         self._inbox = f"_INBOX.{service}.{self.id}"
         self.subscribe(f"{self._inbox}.*", self._on_inbox)
 
@@ -72,32 +90,34 @@ class Connection:
                 while keeper.cancel():  # and so can its connect
                     await asyncio.wait([keeper], timeout=0.1)
 
-    def publish(
-        self, subject: str, data: bytes = b"", reply: str = "", headers: Mapping[str, str] | None = None
-    ) -> None:
+    def publish(self, subject: str, data: bytes = b"", reply: str = "", headers: bytes = b"") -> None:
         """Send at most once: with no connection, the message is dropped."""
         if wire := self._wire:
-            encoded = encode_headers(headers) if headers else b""
-            if len(data) + len(encoded) > wire.max_payload:  # the broker would drop the connection for it
+            if len(data) + len(headers) > self.max_body + _HEADROOM:  # the broker would drop the connection for it
                 raise ServiceError(f"A message for {subject} is larger than the broker's max_payload.")
-            wire.send_message(subject, data, reply, encoded)
+            wire.send_message(subject, data, reply, headers)
+
+    def before_write(self, last_call: Callable[[], None]) -> None:
+        """Have `last_call` publish what it has gathered in this turn of the loop, in the same write as all else."""
+        self._wire.before_write(last_call) if self._wire else asyncio.get_running_loop().call_soon(last_call)
 
     def request(
-        self, subject: str, data: bytes = b"", headers: Mapping[str, str] | None = None, timeout: float = 2.0
+        self, subject: str, data: bytes = b"", headers: bytes = b"", timeout: float = 2.0
     ) -> asyncio.Future[Message]:
         """Send now; the future gives the first answer or raises `Unavailable`."""
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[Message] = loop.create_future()
+        future: asyncio.Future[Message] = asyncio.Future()
         if self._wire is None:
             future.set_exception(Unavailable("The broker cannot be reached."))
             return future
         inbox = f"{self._inbox}.{next(self._numbers)}"
         self.publish(subject, data, inbox, headers)
-        self._answers[inbox] = future, loop.call_later(timeout, self._answer, inbox, None)
+        self._answers[inbox] = future, time.monotonic() + timeout
+        if not self._is_timing:
+            self._time_requests()
         return future
 
     def subscribe(self, subject: str, handler: Handler, queue: str = "") -> Callable[[], None]:
-        """`handler` runs inside the read loop and must not block. Returns the function that unsubscribes."""
+        """`handler` runs as the socket is read, and must not block. Returns the function that unsubscribes."""
         sid = next(self._numbers)
         self._handlers[sid], self._subscriptions[sid] = handler, (subject, queue)
         if self._wire:
@@ -126,34 +146,39 @@ class Connection:
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], patience: float = float("inf")) -> T:
         """Try something that is safe to repeat until the broker answers, or for `patience` seconds."""
-        clock = asyncio.get_running_loop().time
-        give_up, failures = clock() + patience, 0
+        outage = Outage(self.service, patience)
         while True:
             try:
                 return await attempt()
-            except Unavailable:
-                if clock() >= give_up:
-                    raise
-                failures += 1
-                RETRIES.labels(self.service, "broker").inc()
-                await asyncio.sleep(_RETRY.delay(failures))
+            except Unavailable as error:
+                await outage.bear(error)
+
+    def _on_message(self, sid: int, message: Message) -> None:
+        if handler := self._handlers.get(sid):
+            try:
+                handler(message)
+            except Exception:
+                log.exception("broker.handler_failed")
 
     def _on_inbox(self, message: Message) -> None:
         if handler := self._expected.get(message.subject):
             handler(message)
-        else:
-            self._answer(message.subject, message)
+        elif message.headers and message.status == NO_RESPONDERS:
+            self._give_up(message.subject)
+        elif (waiting := self._answers.pop(message.subject, None)) and not waiting[0].done():
+            waiting[0].set_result(message)
 
-    def _answer(self, inbox: str, message: Message | None) -> None:
-        if waiting := self._answers.pop(inbox, None):
-            future, timer = waiting
-            timer.cancel()
-            if future.done():
-                return
-            if message is None or (message.headers and message.status == 503):
-                future.set_exception(Unavailable())
-            else:
-                future.set_result(message)
+    def _give_up(self, inbox: str) -> None:
+        if (waiting := self._answers.pop(inbox, None)) and not waiting[0].done():
+            waiting[0].set_exception(Unavailable())
+
+    def _time_requests(self) -> None:
+        now = time.monotonic()
+        for inbox in [inbox for inbox, (_, deadline) in self._answers.items() if deadline <= now]:
+            self._give_up(inbox)
+        self._is_timing = bool(self._answers)
+        if self._is_timing:
+            asyncio.get_running_loop().call_later(_TIMEOUT_STEP, self._time_requests)
 
     async def _keep(self) -> None:
         urls = [url if "://" in url else f"nats://{url}" for url in self.settings.nats_url]
@@ -162,7 +187,7 @@ class Connection:
         while True:
             url, *others = urls
             urls = [*others, url]
-            wire = Wire(self._handlers, lambda error: log.error("broker.handler_failed", exc_info=error))
+            wire = Wire()
             try:
                 await self._dial(wire, url)
                 failures = 0
@@ -204,6 +229,7 @@ class Connection:
 
     async def _use(self, wire: Wire) -> None:
         self._wire, self.max_body = wire, wire.max_payload - _HEADROOM
+        wire.listen(self._on_message)
         for sid, (subject, queue) in self._subscriptions.items():
             wire.send_subscribe(subject, queue, sid)
         self.connected.set()
@@ -217,7 +243,7 @@ class Connection:
             self._wire = None
             self.connected.clear()
             for inbox in list(self._answers):
-                self._answer(inbox, None)
+                self._give_up(inbox)
 
     def _report(self, error: Exception, url: str, failures: int) -> float:
         """Returns how long to wait before the next try."""

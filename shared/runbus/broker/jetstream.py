@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from runbus.broker.connection import Connection, Unavailable
-from runbus.broker.wire import Message
+from runbus.broker.connection import Connection, Outage, Unavailable
+from runbus.broker.message import Message, encode_headers
 from runbus.errors import ServiceError
 
 _NO_MESSAGE, _NO_SEQUENCE, _DELETE_FAILED = 10037, 10043, 10057
@@ -17,6 +17,7 @@ _WRONG_LAST_SEQUENCE = 10071
 _PASSING = (10118, 10119, 10158, 10164)  # a stream or consumer is offline; the same id or subject is being written
 _STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL = 10077, 10023, 10002
 NO_STREAM, NO_CONSUMER = 10059, 10014
+_EXPECTING = encode_headers({"Nats-Expected-Last-Subject-Sequence": "%d"})
 _PAGE_MESSAGES, _PAGE_BYTES = 2000, 2 * 1024 * 1024
 
 
@@ -44,7 +45,7 @@ class Stored(msgspec.Struct, frozen=True):
     headers: bytes = msgspec.field(default=b"", name="hdrs")
 
 
-class Ticket(NamedTuple):
+class Ticket(msgspec.Struct, frozen=True):
     """What the reply subject of a delivered message says about it."""
 
     deliveries: int
@@ -106,33 +107,29 @@ class JetStream:
         answer = await self.connection.persist(attempt, self.patience)
         return msgspec.json.decode(answer.data, type=dict[str, Any])
 
+    async def info(self, stream: str) -> dict[str, Any]:
+        return await self.call(f"STREAM.INFO.{stream}")
+
+    async def counts(self, stream: str, subjects: str) -> dict[str, int]:
+        """How many messages each subject has, for a stream with few subjects."""
+        info = await self.call(f"STREAM.INFO.{stream}", {"subjects_filter": subjects})
+        return dict(info["state"].get("subjects", {}))
+
     async def store(
         self, subject: str, data: bytes, headers: Mapping[str, str] | None = None, *, wait_for_room: bool = True
     ) -> tuple[int, bool]:
         """Returns the sequence, and whether the broker already had it. Without `Nats-Msg-Id` it may be stored twice."""
-
-        async def attempt() -> _Answer | StoreFull:
-            try:
-                return _checked(await self.connection.request(subject, data, headers))
-            except StoreFull as full:
-                if wait_for_room:
-                    raise
-                return full
-
-        answer = await self.connection.persist(attempt, self.patience)
-        if isinstance(answer, StoreFull):
-            raise answer
+        answer = await self._ask(subject, data, encode_headers(headers) if headers else b"", wait_for_room)
         return answer.seq, answer.duplicate
 
     async def append(self, stream: str, subject: str, data: bytes, after: int, *, wait_for_room: bool = True) -> int:
         """Store `data` only if `after` is still the subject's last sequence; otherwise raise `Conflict`."""
-        headers = {"Nats-Expected-Last-Subject-Sequence": str(after)}
         try:
-            return _checked(await self.connection.request(subject, data, headers)).seq
+            return _checked(await self.connection.request(subject, data, _EXPECTING % after)).seq
         except Unavailable:
             pass
         try:
-            return (await self.store(subject, data, headers, wait_for_room=wait_for_room))[0]
+            return (await self._ask(subject, data, _EXPECTING % after, wait_for_room)).seq
         except Conflict:
             last = await self.last(stream, subject)  # a try that got no answer may have been stored
             if last and last.data == data:
@@ -199,7 +196,14 @@ class JetStream:
         await self.call(f"STREAM.PURGE.{stream}", {"filter": subject} | ({"seq": before} if before else {}))
 
     async def _read(self, stream: str, query: bytes) -> Stored | None:
-        async def attempt() -> Stored | None:
-            return _checked(await self.connection.request(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
+        return (await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
 
-        return await self.connection.persist(attempt, self.patience)
+    async def _ask(self, subject: str, data: bytes, headers: bytes = b"", wait_for_room: bool = True) -> _Answer:
+        outage = Outage(self.connection.service, self.patience)
+        while True:
+            try:
+                return _checked(await self.connection.request(subject, data, headers))
+            except Unavailable as error:
+                if isinstance(error, StoreFull) and not wait_for_room:
+                    raise
+                await outage.bear(error)

@@ -15,12 +15,13 @@ ignores it. A host answers a Start or a Check for a claim that it does not have 
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from msgspec import Raw
 
 from runbus.broker.connection import Connection
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.lifecycle.keys import RunKey
 from runbus.runtime.logs import log
 
@@ -106,14 +107,26 @@ _decode_parcel = msgspec.json.Decoder(Parcel).decode
 _encode = msgspec.json.Encoder().encode
 
 
+def is_peer_name(name: str) -> bool:
+    """Whether a name that was received is safe in a subject."""
+    return name.isalnum() and len(name) < 64
+
+
+class _Bundle(msgspec.Struct):
+    items: list[Item] = []
+    size: int = 0
+    is_leaving: bool = False
+
+
 class Link:
-    """One end of the link. All that is sent to a peer in one turn of the event loop travels in one message."""
+    """One end of the link. All that is sent to a peer in one turn of the event loop travels in one message.
+
+    A key that is received goes into subjects, so check `is_valid` for any that is not known already.
+    """
 
     def __init__(self, connection: Connection, peer_prefix: str, room: Callable[[], Room] = Room) -> None:
         self._connection, self._peer_prefix, self._room = connection, peer_prefix, room
-        self._pending: dict[str, list[Item]] = {}
-        self._sizes: dict[str, int] = {}
-        self._leaving: set[str] = set()
+        self._bundles: dict[str, _Bundle] = {}
 
     @property
     def max_content(self) -> int:
@@ -126,33 +139,25 @@ class Link:
             except (ValueError, RecursionError) as error:
                 log.warning("link.unreadable", subject=subject, reason=str(error))
                 return
-            if _is_safe(parcel):
+            if is_peer_name(parcel.sender):
                 handle(parcel)
 
         return self._connection.subscribe(subject, receive, queue)
 
     def send(self, peer: str, item: Item, content_size: int = 0, *, may_wait: bool = False) -> None:
-        size = content_size + _ITEM_OVERHEAD
-        if self._sizes.get(peer, 0) + size > self._connection.max_body:
+        size, bundle = content_size + _ITEM_OVERHEAD, self._bundles.get(peer)
+        if bundle is None or bundle.size + size > self._connection.max_body:
             self._flush(peer)
-        if peer not in self._pending:
-            self._pending[peer], self._sizes[peer] = [], 0
+            bundle = self._bundles[peer] = _Bundle()
             if may_wait:
                 asyncio.get_running_loop().call_later(_WAIT_SECONDS, self._flush, peer)
-        if not may_wait and peer not in self._leaving:
-            self._leaving.add(peer)
-            asyncio.get_running_loop().call_soon(self._flush, peer)
-        self._pending[peer].append(item)
-        self._sizes[peer] += size
+        if not (may_wait or bundle.is_leaving):
+            bundle.is_leaving = True
+            self._connection.before_write(partial(self._flush, peer))
+        bundle.items.append(item)
+        bundle.size += size
 
     def _flush(self, peer: str) -> None:
-        self._leaving.discard(peer)
-        if items := self._pending.pop(peer, None):
-            del self._sizes[peer]
-            parcel = Parcel(self._connection.id, items, self._room())
+        if bundle := self._bundles.pop(peer, None):
+            parcel = Parcel(self._connection.id, bundle.items, self._room())
             self._connection.publish(self._peer_prefix + peer, _encode(parcel))
-
-
-def _is_safe(parcel: Parcel) -> bool:
-    """The sender and the keys go into subjects."""
-    return parcel.sender.isalnum() and len(parcel.sender) < 64 and all(item.key.is_valid for item in parcel.items)

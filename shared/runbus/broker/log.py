@@ -1,7 +1,6 @@
 """The run log: one subject for each run, each append conditional on the one before."""
 
 from collections.abc import AsyncIterator
-from typing import NamedTuple
 
 import msgspec
 
@@ -18,7 +17,7 @@ _decoder = msgspec.json.Decoder(Record)
 _encode = msgspec.json.Encoder().encode
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True):
     seq: int
     record: Record
 

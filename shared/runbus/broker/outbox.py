@@ -89,7 +89,7 @@ class Outbox:
         return int(info["num_pending"])
 
     async def fullness(self) -> float:
-        info = await self._jetstream.call(f"STREAM.INFO.{self._letters}")
+        info = await self._jetstream.info(self._letters)
         return float(info["state"]["bytes"] / info["config"]["max_bytes"])
 
     async def receipt(self, message_id: str, owner: str | None = None) -> Receipt | None:
@@ -146,8 +146,7 @@ class Outbox:
         return self._jetstream.walk(self._sends, f"{self._namespace}.send.{channel}")
 
     async def channels_with_arrivals(self) -> list[str]:
-        info = await self._jetstream.call(f"STREAM.INFO.{self._sends}", {"subjects_filter": ">"})
-        return [subject.rpartition(".")[2] for subject in info["state"].get("subjects", {})]
+        return [subject.rpartition(".")[2] for subject in await self._jetstream.counts(self._sends, ">")]
 
     def letter_of(self, arrival: Stored) -> Letter:
         """The same letter however often it is read. One that is not valid is dead from the start."""

@@ -10,7 +10,7 @@ import msgspec
 
 from runbus.broker.connection import Connection
 from runbus.broker.jetstream import JetStream, Ticket
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.runtime.tasks import Tasks
 
 _PULL_SECONDS = 1.0  # well below the ack wait: a paused process swallows what its open pull is given

@@ -5,27 +5,31 @@ a gap, falls behind or has heard nothing for a while reads on from the log inste
 """
 
 import asyncio
+import re
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from runbus.broker.connection import Connection
 from runbus.broker.log import Entry, RunLog, decode_record
 from runbus.broker.lookups import Lookups
-from runbus.broker.wire import Message, header
+from runbus.broker.message import Message
 from runbus.errors import RequestError
 from runbus.lifecycle.keys import RunKey
 from runbus.lifecycle.status import ENDED, Status
+from runbus.runtime.alarm import Alarm
 
 _MOST_BUFFERED = 1024 * 1024
 _ADMISSION_SECONDS = 0.2
 _FIRST_CHECK, _SLOWEST_CHECK = 1.0, 15.0
+_TIMER_SLACK = 0.01
+_SEQUENCE = re.compile(rb"\nNats-Sequence: (\d+)")
 
 
-@dataclass(slots=True)
-class Page:
+class Page(Struct):
     offset: int
     status: Status
     events: list[Raw]
@@ -52,9 +56,10 @@ class Readers:
             readers: set[Reader] = set()
 
             def hear(message: Message) -> None:
-                entry = Entry(int(header(message.headers, b"nats-sequence")), decode_record(message.data))
-                for reader in readers:
-                    reader.hear(entry, len(message.data))
+                if seq := _SEQUENCE.search(message.headers):  # else it is not from the log
+                    entry = Entry(int(seq[1]), decode_record(message.data))
+                    for reader in readers:
+                        reader.hear(entry, len(message.data))
 
             self._feeds[key] = _Feed(self._connection.subscribe(f"{self._namespace}.events.{key.path}", hear), readers)
         reader = Reader(self, key, after + 1)
@@ -62,6 +67,7 @@ class Readers:
         return reader
 
     def close(self, reader: "Reader") -> None:
+        reader.alarm.stop()
         if feed := self._feeds.get(reader.key):
             feed.readers.discard(reader)
             if not feed.readers:
@@ -91,7 +97,7 @@ class Reader:
         self._behind = True
         self._patience = _FIRST_CHECK
         self._check_at = 0.0
-        self._waiter: asyncio.Future[None] | None = None
+        self.alarm = Alarm()
 
     def __enter__(self) -> "Reader":
         return self
@@ -107,33 +113,24 @@ class Reader:
             self._behind = False
         self._live.append(entry)
         self._buffered += size
-        self.wake()
+        self.alarm.ring()
 
     def recheck(self) -> None:
         self._behind = True
-        self.wake()
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self.alarm.ring()
 
     async def read(self, wait: float) -> Page | None:
-        """The next events, or None if there are none within `wait` seconds or `wake` is called. Stop at `ended`.
+        """The next events, or None if there are none within `wait` seconds or `alarm` is rung. Stop at `ended`.
 
         Raises NOT_FOUND, EXPIRED or INVALID_MESSAGE where the cursor cannot be served, and UNAVAILABLE, after which
         reading can go on.
         """
-        loop = asyncio.get_running_loop()
-        if (page := await self._next_page()) is None and wait and not self.ended:
-            now = loop.time()
+        page = await self._next_page() if self._live or self._stored or self._behind else None
+        if page is None and wait and not self.ended:
+            now = time.monotonic()
             self._check_at = self._check_at or now + self._patience
-            self._waiter = loop.create_future()
-            timer = loop.call_later(min(wait, self._check_at - now), self.wake)
-            try:
-                await self._waiter
-            finally:
-                timer.cancel()
-            if not self._live and loop.time() >= self._check_at - 0.01:
+            await self.alarm.wait(min(now + wait, self._check_at))
+            if not self._live and time.monotonic() >= self._check_at - _TIMER_SLACK:
                 self._behind, self._check_at = True, 0
                 self._patience = min(self._patience * 2, _SLOWEST_CHECK)
             page = await self._next_page()
@@ -154,13 +151,14 @@ class Reader:
                 self._buffered = 0
                 break
             record = (entry := source[0]).record
+            end = record.end
             if record.offset > self.offset:
                 if source is self._stored:
                     raise RequestError(code="EXPIRED")
                 self._live.clear()
                 self._behind = True
                 continue
-            if record.oversized and record.end > self.offset:
+            if record.oversized and end > self.offset:
                 if page:
                     break
                 record, size = await self._readers.log.whole(self.key, record), _MOST_BUFFERED
@@ -168,12 +166,12 @@ class Reader:
                 source.popleft()
             if self._position is None or entry.seq > self._position.seq:
                 self._position = entry
-            if record.end >= self.offset:  # else it is a live record that the log has already given us
+            if end >= self.offset:  # else it is a live record that the log has already given us
                 self.status, self.streaming, self.ended = record.status, record.streaming, record.status in ENDED
-            if record.end > self.offset:
+            if end > self.offset:
                 page = page or Page(self.offset, record.status, [])
                 page.events += record.events[self.offset - record.offset :]
-                page.status, self.offset = record.status, record.end
+                page.status, self.offset = record.status, end
         return page
 
     async def _catch_up(self) -> None:

@@ -6,8 +6,8 @@ import msgspec
 
 from runbus.broker import formats
 from runbus.broker.jetstream import JetStream
+from runbus.broker.message import Message
 from runbus.broker.streams import AGENTS
-from runbus.broker.wire import Message
 from runbus.errors import RequestError
 from runbus.lifecycle.keys import NAME
 from runbus.lifecycle.options import AgentOptions

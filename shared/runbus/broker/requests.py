@@ -5,7 +5,6 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -13,8 +12,8 @@ import msgspec
 from runbus.broker.chunks import Chunks
 from runbus.broker.control import Control, Controls
 from runbus.broker.jetstream import JetStream, Stored, StoreFull
+from runbus.broker.message import Message, header
 from runbus.broker.streams import REQUESTS, STORES
-from runbus.broker.wire import Message, header
 from runbus.errors import RequestError, error_from_dict
 from runbus.lifecycle.options import Limits
 from runbus.lifecycle.request import Caller, Envelope, Identity, RunRequest, decode, identify, parse_request
@@ -36,8 +35,7 @@ class _Sender(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where the body is, if it is too large for the message. `identity` then says whose it is."""
 
 
-@dataclass(slots=True)
-class Submission:
+class Submission(msgspec.Struct):
     """A request whose ids are known, ready to be sent."""
 
     agent: str
@@ -52,8 +50,7 @@ class Submission:
         return cls(agent, body, caller, seed, identify(decode(body, Envelope, limits), agent, caller, seed))
 
 
-@dataclass(frozen=True, slots=True)
-class Letter:
+class Letter(msgspec.Struct, frozen=True):
     """A stored request, not yet opened."""
 
     agent: str
@@ -90,10 +87,10 @@ class Requests:
         If no verifier answers soon, the request is safe all the same and counts as queued. The future then gives the
         answer when it comes; cancel it when you no longer care.
         """
-        key, body, sender = submission.identity.key, submission.body, _Sender(submission.caller, submission.seed)
+        body, sender = submission.body, _Sender(submission.caller, submission.seed)
         headers = {"traceparent": traceparent} if traceparent else {}
         if len(body) > self._connection.max_body // 2:
-            chunks = await self._payloads.put(key.path, body, wait_for_room=False)
+            chunks = await self._payloads.put(submission.identity.key.path, body, wait_for_room=False)
             body, sender = b"", msgspec.structs.replace(sender, identity=submission.identity, chunks=chunks)
             headers["Nats-Msg-Id"] = secrets.token_hex(12)  # a second copy would drop the chunks from under the first
         answer: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
@@ -119,7 +116,7 @@ class Requests:
                 await asyncio.wait([answer], timeout=_ADMISSION_WAIT)
             if answer.done():
                 return answer.result(), answer
-            await self._controls.send(key, Control("submitted", seq))
+            await self._controls.send(submission.identity.key, Control("submitted", seq))
         except BaseException as error:
             if isinstance(error, StoreFull):
                 await self._payloads.drop(sender.chunks)
@@ -142,8 +139,8 @@ class Requests:
 
     async def counts(self) -> dict[str, int]:
         """How many unsettled requests there are for each name that has any."""
-        info = await self._jetstream.call(f"STREAM.INFO.{self.stream}", {"subjects_filter": self.prefix + ">"})
-        return {name.removeprefix(self.prefix): count for name, count in info["state"].get("subjects", {}).items()}
+        counts = await self._jetstream.counts(self.stream, self.prefix + ">")
+        return {subject.removeprefix(self.prefix): count for subject, count in counts.items()}
 
     async def open(self, letter: Letter, limits: Limits) -> RunRequest:
         sender = _sender_of(letter)

@@ -59,7 +59,7 @@ class Results:
             seq = page[-1][0] + 1
 
     async def _first_since(self, since: float) -> int:
-        state = (await self._jetstream.call(f"STREAM.INFO.{self._stream}"))["state"]
+        state = (await self._jetstream.info(self._stream))["state"]
         low, high = max(state["first_seq"], 1), state["last_seq"] + 1
         while low < high:
             middle = (low + high) // 2

@@ -118,7 +118,7 @@ async def _find_or_create(jetstream: JetStream, wanted: dict[str, Any]) -> dict[
     give_up = time.monotonic() + _FORMING_SECONDS
     while True:
         try:
-            return await jetstream.call(f"STREAM.INFO.{wanted['name']}")
+            return await jetstream.info(wanted["name"])
         except Refusal as refusal:
             if refusal.number != NO_STREAM:
                 raise

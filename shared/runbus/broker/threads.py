@@ -5,7 +5,6 @@ A long history is kept apart, in chunks, and is not written again when only the 
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -34,13 +33,12 @@ _decode_history = msgspec.json.Decoder(History).decode
 _encode = msgspec.json.Encoder().encode
 
 
-@dataclass(frozen=True, slots=True)
-class Version:
+class Version(msgspec.Struct, frozen=True):
     """A thread as it was at one sequence of the store. Sequence 0 is no thread."""
 
     seq: int = 0
     thread: Thread | None = None
-    chunks: list[int] = field(default_factory=list)
+    chunks: list[int] = []
 
 
 class Threads:
@@ -105,7 +103,7 @@ class Threads:
         """An owner's most recently changed threads with their sequences, from below sequence `before`."""
         subject = f"{self._prefix}{owner}.*"
         if before is None:
-            before = (await self._jetstream.call(f"STREAM.INFO.{self._stream}"))["state"]["last_seq"] + 1
+            before = (await self._jetstream.info(self._stream))["state"]["last_seq"] + 1
         found = []
         async with aclosing(self._backwards(subject, 1, before)) as records:
             async for stored in records:

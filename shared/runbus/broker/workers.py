@@ -13,12 +13,11 @@ from typing import Literal
 import msgspec
 
 from runbus.broker.connection import Connection, Unavailable
-from runbus.broker.wire import Message
+from runbus.broker.message import NO_RESPONDERS, Message
 from runbus.lifecycle.keys import token
 
 _PING_SECONDS = 0.5
 _MOST_UNANSWERED_PINGS = 20
-_NO_RESPONDERS = 503
 _ENVELOPE_BYTES = 200
 
 
@@ -93,7 +92,7 @@ class WorkerLine:
                     pings, unanswered = pings + 1, unanswered + 1
                     send(Order("ping", found.worker, call))
                     continue
-                if message.status == _NO_RESPONDERS:
+                if message.status == NO_RESPONDERS:
                     return Report("lost" if pings else "refused")
                 if (report := _decode_report(message.data)).kind != "running":
                     return report

@@ -67,7 +67,7 @@ class NatsTransport:
             if request:
                 _, admission = await self._submit(request)
                 stack.callback(admission.cancel)
-                admission.add_done_callback(lambda _: reader.wake())
+                admission.add_done_callback(lambda _: reader.alarm.ring())
             wait = 0.0  # at first, because a cursor at a run's end has nothing to wait for
             while not reader.ended:
                 if admission and admission.done():

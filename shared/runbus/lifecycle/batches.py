@@ -11,6 +11,7 @@ from runbus.lifecycle.endings import error_of, interrupts_of
 from runbus.lifecycle.records import Batch
 from runbus.protocol import JsonObject, decode_event, encode
 
+_LINE_FEED, _RETURN = b"\n\r"
 _split_events = msgspec.json.Decoder(list[Raw]).decode
 
 
@@ -38,7 +39,7 @@ def check_ending(event: JsonObject) -> RunbusError | None:
 def events_of(batch: Batch) -> list[Raw]:
     """Our host sends one line of JSON with no start or ending in it. Anything else that claims to be one is checked."""
     data = bytes(batch.events)
-    if b"\n" in data or b"\r" in data:
+    if _LINE_FEED in data or _RETURN in data:
         data = msgspec.json.format(data, indent=-1)
     try:
         events = _split_events(data)

@@ -17,7 +17,7 @@ from runbus.lifecycle.batches import check_ending, events_of
 from runbus.lifecycle.endings import ending_for, error_of, interrupts_of, trigger_of
 from runbus.lifecycle.history import History, after_stored, starting_state, with_additions, with_conversation
 from runbus.lifecycle.options import AgentOptions, Limits
-from runbus.lifecycle.records import FORMAT, Assignment, Batch, Ending, Progress, Record, StepNote
+from runbus.lifecycle.records import FORMAT, Assignment, Batch, Ending, Progress, Record, Rewind, StepNote
 from runbus.lifecycle.request import RunRequest
 from runbus.lifecycle.status import ENDED, Status, Trigger, after
 from runbus.protocol import Custom, JsonObject, RunStarted, StateSnapshot, Stream, encode
@@ -36,7 +36,7 @@ class Ledger:
         self.accepted_version = history.version
         """The history's version when the request was accepted."""
         self.traceparent = ""
-        self.status = Status.QUEUED
+        self.status, self.ended = Status.QUEUED, False
         self.progress = Progress()
         self.records = self.offset = self.taken = 0
         self.ending: JsonObject | None = None
@@ -50,10 +50,6 @@ class Ledger:
         self._steps: dict[str, StepNote] = {}
         self._memo: JsonObject = {}
         self._usage: list[JsonObject] = []
-
-    @property
-    def ended(self) -> bool:
-        return self.status in ENDED
 
     @property
     def deadline(self) -> float:
@@ -98,13 +94,12 @@ class Ledger:
 
     def take(self, number: int, batch: Batch, now: float) -> Record:
         """Check the current claim's next batch and keep what is right."""
-        assert self._stream is not None
         self.taken = number
         kept: list[Raw] = []
         try:
-            rollback = self._stream.rollback(batch.rewind.messages, batch.rewind.state) if batch.rewind else []
-            self._charge(batch, rollback)
-            self._feed([*map(Raw, rollback)], kept)
+            self._charge(len(batch.events) + sum(map(_size_of, batch.steps)))
+            if batch.rewind:
+                self._feed(self._rollback(batch.rewind), kept)
             self._feed(events_of(batch), kept)
         except RunbusError as error:
             return self._end(error.to_event(), kept)
@@ -137,8 +132,8 @@ class Ledger:
         self.records, self.offset, self.taken = record.number + 1, record.end, record.taken
         self._size += sum(map(len, record.events))
         self._note(record.steps, record.memo, record.usage)
-        if self.ended:
-            self.ending = msgspec.json.decode(record.events[-1])
+        if record.status in ENDED:
+            self.ended, self.ending = True, msgspec.json.decode(record.events[-1])
 
     def fold(self, history: History, *, at_head: bool) -> History:
         """What the thread remembers once this run has ended."""
@@ -192,11 +187,16 @@ class Ledger:
             self._stream.feed(event)
         return added
 
-    def _charge(self, batch: Batch, rollback: list[bytes]) -> None:
-        if any(len(event) > self.limits.max_event_bytes for event in rollback):
+    def _rollback(self, rewind: Rewind) -> list[Raw]:
+        assert self._stream is not None
+        events = self._stream.rollback(rewind.messages, rewind.state)
+        if any(len(event) > self.limits.max_event_bytes for event in events):
             raise self.limits.too_large("The snapshot that would take back a half-written answer", "max_event_bytes")
-        self._size += sum(map(len, rollback))
-        self._size += len(batch.events) + sum(len(note.result) + sum(map(len, note.events)) for note in batch.steps)
+        self._charge(sum(map(len, events)))
+        return [*map(Raw, events)]
+
+    def _charge(self, size: int) -> None:
+        self._size += size
         if self._size > self.limits.max_run_bytes:
             message = f"The run wrote more than its limit of {self.limits.max_run_bytes:,} bytes (max_run_bytes)."
             raise AgentError(message, code="LIMIT_EXCEEDED", details={"limit": "max_run_bytes"})
@@ -262,11 +262,15 @@ class Ledger:
             self.refusals.append(refusal)
             self._usage = self._usage if refusal.code == "PROTOCOL_VIOLATION" else []
             return self._end(refusal.to_event(), events)
-        self.status, self.ending = after(self.status, trigger), ending
+        self.status, self.ended, self.ending = after(self.status, trigger), True, ending
         return replace(self._record(events), digest=self.request.digest)
 
     def _record(self, events: list[Raw], progress: Progress | None = None) -> Record:
         streaming = self.request.caller.streaming
         record = Record(self.offset, self.status, events, FORMAT, self.records, streaming, self.taken, progress)
-        self.records, self.offset = self.records + 1, record.end
+        self.records, self.offset = self.records + 1, self.offset + len(events)
         return record
+
+
+def _size_of(note: StepNote) -> int:
+    return len(note.result) + sum(map(len, note.events))

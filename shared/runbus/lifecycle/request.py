@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import re
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -78,8 +77,7 @@ class Identity(msgspec.Struct, frozen=True, rename="camel"):
         return RunKey.of(self.owner, self.thread_id, self.run_id)
 
 
-@dataclass(frozen=True, slots=True)
-class RunRequest:
+class RunRequest(msgspec.Struct, frozen=True):
     agent: str
     identity: Identity
     caller: Caller

@@ -1,8 +1,5 @@
 """A thread runs one request at a time. Its queue is its lock: the run at the head is the active one."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import msgspec
 from msgspec.structs import replace
 
@@ -52,13 +49,16 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """Set while the thread is being deleted. It lapses, so a deletion that was cut off locks nothing for good."""
 
 
-@dataclass(frozen=True, slots=True)
-class Thread:
+class Thread(msgspec.Struct, frozen=True):
     head: Head
     history: History
 
     def turn(self, run_token: str) -> Turn | None:
-        return next((turn for turn in self.head.queue if token(turn.run_id) == run_token), None)
+        is_hashed = run_token.startswith("=")  # any other token is the id itself
+        for turn in self.head.queue:
+            if run_token == (token(turn.run_id) if is_hashed else turn.run_id):
+                return turn
+        return None
 
     def is_led_by(self, turn: Turn) -> bool:
         return self.head.queue[0].run_id == turn.run_id
@@ -67,7 +67,7 @@ class Thread:
         return Thread(replace(self.head, **head), history or self.history)
 
 
-class Arrival(NamedTuple):
+class Arrival(msgspec.Struct, frozen=True):
     """How a request reached the verifier."""
 
     seq: int

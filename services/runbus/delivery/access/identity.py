@@ -4,10 +4,10 @@ import hashlib
 import hmac
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import jwt
-from starlette.datastructures import Headers
 
 from runbus.delivery.access.jwks import KeySet
 from runbus.delivery.access.settings import AccessSettings
@@ -26,7 +26,7 @@ def is_one_of(presented: str, keys: tuple[str, ...]) -> bool:
     return any(hmac.compare_digest(presented.encode(), key.encode()) for key in keys)
 
 
-def bearer(headers: Headers) -> str:
+def bearer(headers: Mapping[str, str]) -> str:
     scheme, _, credential = headers.get("authorization", "").strip().partition(" ")
     return credential.strip() if scheme.lower() == "bearer" else ""
 
@@ -37,7 +37,7 @@ class Identities:
         self._key_set = KeySet(settings.jwks_url) if settings.jwks_url else None
         self._guest_keys = [hashlib.sha256(b"runbus guest\0" + key.encode()).digest() for key in settings.secret_key]
 
-    async def authenticate(self, headers: Headers) -> Caller:
+    async def authenticate(self, headers: Mapping[str, str]) -> Caller:
         if self._settings.auth == "none":
             return Caller(owner=_named_owner(headers))
         if not (credential := bearer(headers)):
@@ -95,7 +95,7 @@ def _decode(
     raise jwt.InvalidSignatureError
 
 
-def _named_owner(headers: Headers) -> str | None:
+def _named_owner(headers: Mapping[str, str]) -> str | None:
     if (named := headers.get("runbus-owner")) is None:
         return None
     try:

@@ -1,8 +1,7 @@
 """Which web pages may call. A refused page can read its refusal, and nothing else."""
 
+from collections.abc import Mapping
 from urllib.parse import urlsplit
-
-from starlette.datastructures import Headers
 
 from runbus.delivery.access.settings import AccessSettings
 from runbus.errors import AccessError
@@ -17,7 +16,7 @@ class Origins:
     def __init__(self, settings: AccessSettings) -> None:
         self._allowed, self._is_open, self._is_dev = settings.origins, settings.auth == "none", is_dev()
 
-    def check(self, headers: Headers) -> None:
+    def check(self, headers: Mapping[str, str]) -> None:
         origin, host = headers.get("origin"), headers.get("host", "")
         # Another site can point a name of its own at 127.0.0.1, and its page then counts as our own origin.
         if self._is_dev and not _is_loopback(f"//{host}"):
@@ -39,7 +38,7 @@ def cors_headers(origin: str) -> RawHeaders:
     ]
 
 
-def preflight_headers(headers: Headers) -> dict[str, str]:
+def preflight_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Every preflight passes, because a page whose preflight fails cannot be told why."""
     return {
         "access-control-allow-methods": "GET, POST, DELETE",

@@ -12,7 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from runbus.broker.channels import ChannelRecords, ChannelState
-from runbus.broker.wire import Message
+from runbus.broker.message import Message
 from runbus.broker.workers import WorkerLine
 from runbus.delivery.api import Desk
 from runbus.delivery.channels.channel import Channel

@@ -25,7 +25,7 @@ class AgentList(msgspec.Struct, frozen=True):
 
 async def read_session(call: Call) -> Session:
     """Who the caller is. Where guests are allowed, a caller with no credentials becomes a new one."""
-    identities, headers, token = call.desk.identities, call.request.headers, None
+    identities, headers, token = call.desk.identities, call.headers, None
     if call.desk.settings.guests and not bearer(headers):
         caller, token = identities.new_guest()
     else:

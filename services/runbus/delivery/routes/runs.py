@@ -78,7 +78,7 @@ async def _prepare(call: Call, *, streaming: bool) -> Submission:
     if not may_use(caller, options):
         raise AccessError("You are not allowed to use this agent.")
     submission = Submission.prepare(agent, await call.body(), replace(caller, streaming=streaming), desk.settings)
-    if key := call.request.headers.get("runbus-model-key"):
+    if key := call.headers.get("runbus-model-key"):
         if len(key) > _LONGEST_MODEL_KEY or not (key.isascii() and key.isprintable()):
             raise RequestError("The Runbus-Model-Key header is not a key.")
         submission.caller = replace(submission.caller, sealed_key=desk.settings.seal(key, submission.identity.owner))
@@ -86,7 +86,7 @@ async def _prepare(call: Call, *, streaming: bool) -> Submission:
 
 
 async def _submit(call: Call, submission: Submission) -> tuple[Status, asyncio.Future[Status]]:
-    received = call.request.headers.get("traceparent", "")
+    received = call.headers.get("traceparent", "")
     with traces.span(f"submit {submission.agent}", {"runbus.agent": submission.agent}, received) as span:
         quota = call.desk.quotas.new_run(call.account, len(submission.body)) if call.account else nullcontext()
         async with quota as on_stored:
@@ -99,7 +99,7 @@ def _identity(call: Call) -> Identity:
 
 def _cursor(call: Call) -> int:
     """The header wins, because an EventSource sends it with the URL that it was first given."""
-    header = call.request.headers.get("last-event-id")
+    header = call.headers.get("last-event-id")
     if not (header or call.request.scope["query_string"]):
         return -1
     after = call.number("Last-Event-ID", -1, header) if header else call.number("after", -1)

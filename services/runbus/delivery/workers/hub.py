@@ -1,10 +1,10 @@
 """The workers that are connected to this replica: who is let in, and which of them a host's order is for."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
@@ -55,7 +55,7 @@ class Hub:
         finally:
             del self._sessions[session.id]
 
-    def _admit(self, headers: Headers) -> None:
+    def _admit(self, headers: Mapping[str, str]) -> None:
         settings, origin = self._desk.settings, headers.get("origin")
         if settings.worker_keys or settings.auth != "none":
             if not is_one_of(bearer(headers), settings.worker_keys):

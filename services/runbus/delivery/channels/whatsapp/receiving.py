@@ -65,7 +65,7 @@ async def receive_on_channel(call: Call) -> JsonObject:
     """Take WhatsApp's messages and statuses, signed in `X-Hub-Signature-256`. All are stored before the answer."""
     config, body = _config(call), await call.body(_MOST_BYTES)
     signature = "sha256=" + hmac.new(config.app_secret.encode(), body, hashlib.sha256).hexdigest()
-    if not is_one_of(call.request.headers.get("x-hub-signature-256", "").lower(), (signature,)):
+    if not is_one_of(call.headers.get("x-hub-signature-256", "").lower(), (signature,)):
         raise AccessError("X-Hub-Signature-256 is not this body's signature.", code="AUTH_REQUIRED")
     await _Reception(call.desk, call.path("channel"), config).take(body)
     return {}
