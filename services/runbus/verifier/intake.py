@@ -80,10 +80,17 @@ class Intake:
             if output.number > ledger.taken + 1 and not run.fresh:
                 raise Conflict
             if output.number == ledger.taken + 1:
-                batch = await self._append(run, output)
-            if ledger.ending and not (batch and batch.ending):
-                error = error_of(ledger.ending)
-                self._link.send(host, Stop(output.key, output.claim, error.code if error else "CANCELLED"))
+                is_first, now = not ledger.has_output, time.time()
+                try:
+                    batch = _decode_batch(await self._fetch(output) if output.chunks else output.content)
+                except (ValueError, RecursionError, RequestError) as problem:
+                    await self._refuse(run, problem)
+                else:
+                    await self._runs.write(run, ledger.take(output.number, batch, now))
+                    if is_first and ledger.has_output:
+                        metrics.of(run.agent).first_event.observe(max(now - run.letter.stored_at, 0))
+            if ledger.ended and not (batch and batch.ending):
+                self._stop(host, output, run, "CANCELLED")
             elif output.number:
                 self._link.send(host, Taken(output.key, output.claim, ledger.taken), may_wait=output.lingers)
             answered = True
@@ -98,26 +105,21 @@ class Intake:
             if held.batch_in_hand == in_hand:
                 held.batch_in_hand = None
         if not answered:
-            error = error_of(run.ledger.ending) if run and run.ledger.ending else None
-            self._link.send(host, Stop(output.key, output.claim, error.code if error else "HOST_LOST"))
+            self._stop(host, output, run, "HOST_LOST")
             if output.chunks:
                 await self._broker.payloads.discard(output.key.path, output.chunks)
 
-    async def _append(self, run: HeldRun, output: Output) -> Batch | None:
-        ledger, now = run.ledger, time.time()
-        try:
-            content = await self._broker.payloads.get(run.key.path, output.chunks) if output.chunks else output.content
-            batch = _decode_batch(content)
-        except (ValueError, RecursionError, RequestError) as problem:
-            if not run.fresh:
-                raise Conflict from None  # another verifier may have taken it, and dropped its chunks
-            await self._runs.write(run, ledger.end(ProtocolError(f"The host sent an unreadable batch: {problem}.")))
-            return None
-        is_first = not ledger.has_output
-        await self._runs.write(run, ledger.take(output.number, batch, now))
-        if is_first and ledger.has_output:
-            metrics.of(run.agent).first_event.observe(max(now - run.letter.stored_at, 0))
-        return batch
+    async def _fetch(self, output: Output) -> bytes:
+        return await self._broker.payloads.get(output.key.path, output.chunks)
+
+    async def _refuse(self, run: HeldRun, problem: Exception) -> None:
+        if not run.fresh:
+            raise Conflict  # another verifier may have taken the batch, and dropped its chunks
+        await self._runs.write(run, run.ledger.end(ProtocolError(f"The host sent an unreadable batch: {problem}.")))
+
+    def _stop(self, host: str, output: Output, run: HeldRun | None, default_code: str) -> None:
+        error = error_of(run.ledger.ending) if run and run.ledger.ending else None
+        self._link.send(host, Stop(output.key, output.claim, error.code if error else default_code))
 
 
 def _holds(run: HeldRun, claim: str) -> bool:

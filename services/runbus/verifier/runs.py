@@ -35,7 +35,7 @@ class Runs:
     def __init__(self, broker: Broker, settings: VerifierSettings, hosts: Hosts) -> None:
         self._broker, self._settings, self._hosts = broker, settings, hosts
         self.held: dict[RunKey, HeldRun] = {}
-        self._commits = 0
+        self._commits = self._uncounted = 0
         broker.connection.subscribe(broker.subject("held"), self._let_go)
 
     def hold(self, key: RunKey) -> HeldRun:
@@ -52,7 +52,23 @@ class Runs:
         run.users += 1
         try:
             async with run.lock:
-                return await self._act(run, action)
+                run.fresh = False
+                while run.loaded or await run.load(self._broker, self._settings):
+                    try:
+                        adopted = run.fresh and run.is_hosted
+                        if not run.ledger.ended:
+                            await (self.end(run, run.doom) if run.doom else action(run))
+                        if run.ledger.ended:
+                            await settle(run, self._broker, self._settings)
+                            run.loaded = False
+                        elif adopted:
+                            self._announce(run)
+                        return run
+                    except BaseException as error:
+                        run.loaded = False
+                        if not isinstance(error, Conflict):
+                            raise
+                return None
         finally:
             run.users -= 1
             if not run.users and not run.is_hosted:
@@ -85,37 +101,18 @@ class Runs:
         return is_over
 
     async def write(self, run: HeldRun, record: Record) -> None:
-        self._commits += 1
         began = time.monotonic()
         run.seq = await self._broker.log.append(run.key, record, run.seq)
-        if self._commits % _COMMITS_PER_SAMPLE == 1:
+        self._commits, self._uncounted = self._commits + 1, self._uncounted + len(record.events)
+        if is_sample := self._commits % _COMMITS_PER_SAMPLE == 1:
             metrics.COMMIT.observe(time.monotonic() - began)
-        metrics.EVENTS.inc(len(record.events))
+        if is_sample or run.ledger.ended:
+            metrics.EVENTS.inc(self._uncounted)
+            self._uncounted = 0
         if run.ledger.refusals:
             _count_refusals(run)
         if run.ledger.ending:
             _count_ending(run)
-
-    async def _act(self, run: HeldRun, action: Action) -> HeldRun | None:
-        run.fresh = False
-        while True:
-            try:
-                if not run.loaded and not await run.load(self._broker, self._settings):
-                    return None
-                adopted = run.fresh and run.is_hosted
-                if not run.ledger.ended:
-                    await (self.end(run, run.doom) if run.doom else action(run))
-                if run.ledger.ended:
-                    await settle(run, self._broker, self._settings)
-                    run.loaded = False
-                elif adopted:
-                    self._announce(run)
-                return run
-            except Conflict:
-                run.loaded = False
-            except BaseException:
-                run.loaded = False
-                raise
 
     def _announce(self, run: HeldRun) -> None:
         run.kept_at = 0

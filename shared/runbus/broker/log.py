@@ -1,6 +1,6 @@
 """The run log: one subject for each run, each append conditional on the one before."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 import msgspec
 
@@ -31,13 +31,12 @@ class RunLog:
         self._jetstream, self._payloads = jetstream, payloads
         self._stream, self._prefix = LOG.stream(namespace), f"{namespace}.log."
 
-    async def append(self, key: RunKey, record: Record, after: int) -> int:
-        """Returns the new last sequence, or raises `Conflict`."""
+    def append(self, key: RunKey, record: Record, after: int) -> Awaitable[int]:
+        """Gives the new last sequence, or raises `Conflict`."""
         data = _encode(record)
-        if len(data) > self._jetstream.connection.max_body:
-            oversized = Oversized(len(record.events), await self._payloads.put(key.path, data))
-            data = _encode(msgspec.structs.replace(record, events=[], steps=[], memo={}, oversized=oversized))
-        return await self._jetstream.append(self._stream, self._prefix + key.path, data, after)
+        if len(data) > self._jetstream.connection.max_body and not record.oversized:
+            return self._append_oversized(key, record, data, after)
+        return self._jetstream.append(self._stream, self._prefix + key.path, data, after)
 
     async def whole(self, key: RunKey, record: Record) -> Record:
         """`record` with its content, if that was too large to stand in it."""
@@ -97,6 +96,11 @@ class RunLog:
             for entry in entries:
                 yield Entry(entry.seq, await self.whole(key, entry.record))
             entries = await self.following(key, entries[-1], last) if entries[-1].seq < last.seq else []
+
+    async def _append_oversized(self, key: RunKey, record: Record, data: bytes, after: int) -> int:
+        oversized = Oversized(len(record.events), await self._payloads.put(key.path, data))
+        stand_in = msgspec.structs.replace(record, events=[], steps=[], memo={}, oversized=oversized)
+        return await self.append(key, stand_in, after)
 
     async def _next(self, key: RunKey, seq: int) -> Entry | None:
         stored = await self._jetstream.next(self._stream, self._prefix + key.path, seq)

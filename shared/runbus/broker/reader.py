@@ -140,38 +140,39 @@ class Reader:
 
     async def _next_page(self) -> Page | None:
         """All that is at hand, as one page."""
-        page, size = None, 0
-        while not self.ended and size < _MOST_BUFFERED:
+        page = None
+        while not self.ended:
             if not self._stored and self._behind:
                 if page:
                     break
                 await self._catch_up()
-            source = self._stored or self._live
-            if not source:
+            if not (source := self._stored or self._live):
                 self._buffered = 0
                 break
             record = (entry := source[0]).record
-            end = record.end
-            if record.offset > self.offset:
+            offset, end, is_large = self.offset, record.end, False
+            if record.offset > offset:
                 if source is self._stored:
                     raise RequestError(code="EXPIRED")
                 self._live.clear()
                 self._behind = True
                 continue
-            if record.oversized and end > self.offset:
+            if record.oversized and end > offset:
                 if page:
                     break
-                record, size = await self._readers.log.whole(self.key, record), _MOST_BUFFERED
+                record, is_large = await self._readers.log.whole(self.key, record), True
             if source and source[0] is entry:  # `hear` may have emptied it during the fetch
                 source.popleft()
             if self._position is None or entry.seq > self._position.seq:
                 self._position = entry
-            if end >= self.offset:  # else it is a live record that the log has already given us
+            if end >= offset:  # else it is a live record that the log has already given us
                 self.status, self.streaming, self.ended = record.status, record.streaming, record.status in ENDED
-            if end > self.offset:
-                page = page or Page(self.offset, record.status, [])
-                page.events += record.events[self.offset - record.offset :]
+            if end > offset:
+                page = page or Page(offset, record.status, [])
+                page.events += record.events[offset - record.offset :]
                 page.status, self.offset = record.status, end
+            if is_large:
+                break
         return page
 
     async def _catch_up(self) -> None:

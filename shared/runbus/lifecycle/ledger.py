@@ -103,6 +103,8 @@ class Ledger:
             self._feed(events_of(batch), kept)
         except RunbusError as error:
             return self._end(error.to_event(), kept)
+        if not (batch.ending or batch.steps or batch.memo or batch.usage):
+            return self._record(kept)
         self._note(batch.steps, batch.memo, batch.usage)
         record = self._conclude(batch.ending, kept, now) if batch.ending else self._record(kept)
         record.steps, record.memo, record.usage = batch.steps, batch.memo, batch.usage
