@@ -55,7 +55,7 @@ class EventStream:
             await send({"type": "http.response.body", "body": body, "more_body": not reader.ended})
             if not reader.ended:
                 # In a task of its own, or each record would resume every coroutine from the server down to here.
-                relay = asyncio.create_task(self._relay(send))
+                relay = self._desk.broker.connection.loop.create_task(self._relay(send))
                 while (await receive())["type"] != "http.disconnect":  # which also follows the response's end
                     pass
                 has_left = not relay.done()

@@ -75,7 +75,7 @@ class Attempts:
                 self._stop(attempt, "CANCELLED")
             elif isinstance(item, Start) and attempt.task is None:
                 self.courier.on_start(attempt, parcel.sender)
-                attempt.task = asyncio.create_task(self._perform(attempt, item))
+                attempt.task = self._loop.create_task(self._perform(attempt, item))
                 self._tasks[attempt.task] = attempt
                 attempt.task.add_done_callback(self._on_done)
             else:

@@ -31,7 +31,7 @@ class OpenOffer:
 
     def __init__(self, hosts: "Hosts", key: RunKey, claim: str, host: _Host) -> None:
         self._hosts, self._key, self._claim, self._host = hosts, key, claim, host
-        self._claimed: asyncio.Future[bool] = asyncio.Future()
+        self._claimed: asyncio.Future[bool] = hosts.loop.create_future()
         self._made_at, self._spent = time.monotonic(), False
 
     def lapse_if_late(self, now: float) -> None:
@@ -63,6 +63,7 @@ class OpenOffer:
 class Hosts:
     def __init__(self, broker: Broker, link: Link, lease: float) -> None:
         self._broker, self._link, self._lease = broker, link, lease
+        self.loop = broker.connection.loop
         self._hosts: dict[str, _Host] = {}
         self._offers: dict[str, OpenOffer] = {}
         self._numbers = itertools.count(1)

@@ -56,6 +56,8 @@ class Connection:
     def __init__(self, settings: NatsSettings, service: str, *, quiet: bool = False) -> None:
         """A `quiet` one leaves logs and metrics to the process's main connection, or to the program around it."""
         self.settings, self.service = settings, service
+        self.loop = asyncio.get_running_loop()
+        """Kept at hand, since Python 3.11 makes a system call each time that it is asked for the running loop."""
         self.id = secrets.token_hex(6)
         self.max_body = 1024 * 1024 - _HEADROOM
         self.connected = asyncio.Event()
@@ -99,13 +101,13 @@ class Connection:
 
     def before_write(self, last_call: Callable[[], None]) -> None:
         """Have `last_call` publish what it has gathered in this turn of the loop, in the same write as all else."""
-        self._wire.before_write(last_call) if self._wire else asyncio.get_running_loop().call_soon(last_call)
+        self._wire.before_write(last_call) if self._wire else self.loop.call_soon(last_call)
 
     def request(
         self, subject: str, data: bytes = b"", headers: bytes = b"", timeout: float = 2.0
     ) -> asyncio.Future[Message]:
         """Send now; the future gives the first answer or raises `Unavailable`."""
-        future: asyncio.Future[Message] = asyncio.Future()
+        future: asyncio.Future[Message] = self.loop.create_future()
         if self._wire is None:
             future.set_exception(Unavailable("The broker cannot be reached."))
             return future
@@ -178,7 +180,7 @@ class Connection:
             self._give_up(inbox)
         self._is_timing = bool(self._answers)
         if self._is_timing:
-            asyncio.get_running_loop().call_later(_TIMEOUT_STEP, self._time_requests)
+            self.loop.call_later(_TIMEOUT_STEP, self._time_requests)
 
     async def _keep(self) -> None:
         urls = [url if "://" in url else f"nats://{url}" for url in self.settings.nats_url]

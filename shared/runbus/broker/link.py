@@ -13,7 +13,6 @@ Withdraw frees a claim that is not in the log. Another verifier may be storing i
 ignores it. A host answers a Start or a Check for a claim that it does not have with Decline.
 """
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -150,7 +149,7 @@ class Link:
             self._flush(peer)
             bundle = self._bundles[peer] = _Bundle()
             if may_wait:
-                asyncio.get_running_loop().call_later(_WAIT_SECONDS, self._flush, peer)
+                self._connection.loop.call_later(_WAIT_SECONDS, self._flush, peer)
         if not (may_wait or bundle.is_leaving):
             bundle.is_leaving = True
             self._connection.before_write(partial(self._flush, peer))

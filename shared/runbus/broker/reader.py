@@ -45,7 +45,7 @@ class Readers:
     """All the readers of one process."""
 
     def __init__(self, connection: Connection, namespace: str, log: RunLog, lookups: Lookups) -> None:
-        self.log, self.lookups = log, lookups
+        self.log, self.lookups, self.loop = log, lookups, connection.loop
         self._connection, self._namespace = connection, namespace
         self._feeds: dict[RunKey, _Feed] = {}
         connection.on_reconnect.append(self._recheck_all)
@@ -97,7 +97,7 @@ class Reader:
         self._behind = True
         self._patience = _FIRST_CHECK
         self._check_at = 0.0
-        self.alarm = Alarm()
+        self.alarm = Alarm(readers.loop)
 
     def __enter__(self) -> "Reader":
         return self

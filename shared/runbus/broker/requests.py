@@ -93,7 +93,7 @@ class Requests:
             chunks = await self._payloads.put(submission.identity.key.path, body, wait_for_room=False)
             body, sender = b"", msgspec.structs.replace(sender, identity=submission.identity, chunks=chunks)
             headers["Nats-Msg-Id"] = secrets.token_hex(12)  # a second copy would drop the chunks from under the first
-        answer: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Status] = self._connection.loop.create_future()
 
         def hear(message: Message) -> None:
             if not answer.done():

@@ -7,16 +7,17 @@ import time
 class Alarm:
     """A deadline that only moves later keeps its timer, which then sets itself again when it comes too soon."""
 
-    __slots__ = ("_due_at", "_timer", "_timer_at", "_waiter")
+    __slots__ = ("_due_at", "_loop", "_timer", "_timer_at", "_waiter")
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._due_at = self._timer_at = 0.0
 
     def wait(self, until: float) -> asyncio.Future[None]:
         """Done at the next `ring`, or at `until` on the monotonic clock. Call `stop` after the last wait."""
-        self._waiter, self._due_at = asyncio.Future(), until
+        self._waiter, self._due_at = self._loop.create_future(), until
         if self._timer is None or until < self._timer_at:
             self._set_timer()
         return self._waiter
@@ -33,7 +34,7 @@ class Alarm:
     def _set_timer(self) -> None:
         self.stop()
         self._timer_at = self._due_at
-        self._timer = asyncio.get_running_loop().call_later(self._due_at - time.monotonic(), self._on_timer)
+        self._timer = self._loop.call_later(self._due_at - time.monotonic(), self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None

@@ -54,7 +54,7 @@ class Worker:
         secrets.remember(key)
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._links: list[Link] = []
-        self._tasks = Tasks()
+        self._tasks: Tasks
         self._stopping, self._linked = asyncio.Event(), asyncio.Event()
 
     def run(self) -> None:
@@ -76,6 +76,7 @@ class Worker:
 
     async def serve(self) -> None:
         """Serve until `stop`. Raises `AccessError` if the key is refused, and `RequestError` if a tool is."""
+        self._tasks = Tasks()
         keeping, stopping = asyncio.create_task(self._keep_linked()), asyncio.create_task(self._stopping.wait())
         try:
             await asyncio.wait([keeping, stopping], return_when=asyncio.FIRST_COMPLETED)
