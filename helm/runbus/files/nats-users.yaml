@@ -17,6 +17,7 @@ verifier:
     - $JS.API.STREAM.UPDATE.*
     - $JS.API.STREAM.PURGE.*
     - $JS.API.STREAM.MSG.>
+    - $JS.API.DIRECT.GET.*
   subscribe:
     - "{ns}.>"
     - _INBOX.verifier.>
@@ -41,6 +42,7 @@ delivery:
     - _R_.>
     - $JS.API.STREAM.INFO.*
     - $JS.API.STREAM.MSG.GET.*
+    - $JS.API.DIRECT.GET.*
     - $JS.API.STREAM.MSG.DELETE.{NS}_PAYLOADS
     - $JS.API.STREAM.MSG.DELETE.{NS}_SENDS
     - $JS.API.STREAM.MSG.DELETE.{NS}_OUTBOX
@@ -72,6 +74,7 @@ host:
     - $JS.API.INFO
     - $JS.API.STREAM.INFO.*
     - $JS.API.STREAM.MSG.GET.{NS}_PAYLOADS
+    - $JS.API.DIRECT.GET.{NS}_PAYLOADS
     - $JS.API.STREAM.MSG.DELETE.{NS}_PAYLOADS
   subscribe:
     - "{ns}.host.*"
@@ -116,6 +119,7 @@ client:
     - $JS.API.INFO
     - $JS.API.STREAM.INFO.*
     - $JS.API.STREAM.MSG.GET.*
+    - $JS.API.DIRECT.GET.*
     - $JS.API.STREAM.MSG.DELETE.{NS}_PAYLOADS
     - $JS.API.STREAM.MSG.DELETE.{NS}_OUTBOX
     - $JS.API.CONSUMER.INFO.>

@@ -60,6 +60,7 @@ class Connection:
         """Kept at hand, since Python 3.11 makes a system call each time that it is asked for the running loop."""
         self.id = secrets.token_hex(6)
         self.max_body = 1024 * 1024 - _HEADROOM
+        self.is_clustered = True
         self.connected = asyncio.Event()
         self.on_reconnect: list[Callable[[], None]] = []
         self.failure: ServiceError | ConfigError = Unavailable("The broker cannot be reached.")
@@ -231,6 +232,7 @@ class Connection:
 
     async def _use(self, wire: Wire) -> None:
         self._wire, self.max_body = wire, wire.max_payload - _HEADROOM
+        self.is_clustered = wire.is_clustered
         wire.listen(self._on_message)
         for sid, (subject, queue) in self._subscriptions.items():
             wire.send_subscribe(subject, queue, sid)

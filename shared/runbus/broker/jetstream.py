@@ -1,6 +1,11 @@
-"""The few JetStream operations that runbus needs. Reads go to a stream's leader, because a direct get can be stale."""
+"""The few JetStream operations that runbus needs.
+
+No read is stale. In a cluster each goes to the stream's leader, because a direct get may be answered by a copy that
+lags. A lone broker has no such copies, and a direct get costs it a third as much.
+"""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -18,6 +23,7 @@ _PASSING = (10118, 10119, 10158, 10164)  # a stream or consumer is offline; the 
 _STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL = 10077, 10023, 10002
 NO_STREAM, NO_CONSUMER = 10059, 10014
 _EXPECTING = encode_headers({"Nats-Expected-Last-Subject-Sequence": "%d"})
+_DIRECT_FACTS = re.compile(rb"\nNats-Subject: (.+)\r\nNats-Sequence: (\d+)\r\nNats-Time-Stamp: (.+Z)\r\n\r\n\Z")
 _PAGE_MESSAGES, _PAGE_BYTES = 2000, 2 * 1024 * 1024
 
 
@@ -91,20 +97,33 @@ def _checked(message: Message) -> _Answer:
     raise Refusal(error.err_code, error.description)
 
 
+def _read_directly(message: Message) -> Stored | None:
+    if facts := _DIRECT_FACTS.search(message.headers):  # the broker's own come after any that were stored
+        subject, at = facts[1].decode(errors="replace"), datetime.fromisoformat(facts[3].decode())
+        return Stored(subject, int(facts[2]), at, message.data, message.headers)
+    if message.status == 404:
+        return None
+    raise Unavailable
+
+
 class JetStream:
     """Every call outlasts an election or an outage for `patience` seconds, and then raises `Unavailable`."""
 
     def __init__(self, connection: Connection, patience: float) -> None:
         self.connection, self.patience = connection, patience
+        self._leaders_only: set[str] = set()
+        connection.on_reconnect.append(self._leaders_only.clear)
 
-    async def call(self, action: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    async def call(
+        self, action: str, body: Mapping[str, Any] | None = None, *, patience: float | None = None
+    ) -> dict[str, Any]:
         async def attempt() -> Message:
             data = msgspec.json.encode(body) if body else b""
             message = await self.connection.request(f"$JS.API.{action}", data, timeout=5)
             _checked(message)
             return message
 
-        answer = await self.connection.persist(attempt, self.patience)
+        answer = await self.connection.persist(attempt, self.patience if patience is None else patience)
         return msgspec.json.decode(answer.data, type=dict[str, Any])
 
     async def info(self, stream: str) -> dict[str, Any]:
@@ -196,6 +215,11 @@ class JetStream:
         await self.call(f"STREAM.PURGE.{stream}", {"filter": subject} | ({"seq": before} if before else {}))
 
     async def _read(self, stream: str, query: bytes) -> Stored | None:
+        if not (self.connection.is_clustered or stream in self._leaders_only):
+            try:
+                return _read_directly(await self.connection.request(f"$JS.API.DIRECT.GET.{stream}", query))
+            except Unavailable:  # the stream, or our NATS user, may not allow it
+                self._leaders_only.add(stream)
         return (await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
 
     async def _ask(self, subject: str, data: bytes, headers: bytes = b"", wait_for_room: bool = True) -> _Answer:

@@ -14,7 +14,7 @@ from runbus.runtime.settings import invalid
 _NAME_IN_USE, _NO_PEERS = 10058, 10005
 _FORMING_SECONDS = 60.0
 _DEDUPE_SECONDS = 120.0
-_CHANGEABLE = ("max_bytes", "max_age", "duplicate_window", "max_msgs_per_subject", "num_replicas")
+_CHANGEABLE = ("max_bytes", "max_age", "duplicate_window", "max_msgs_per_subject", "num_replicas", "allow_direct")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Store:
             "storage": "file",
             "discard": "new",
             "num_replicas": settings.replicas,
+            "allow_direct": settings.replicas == 1,
             "max_bytes": int(settings.store_bytes * self.share),
             "max_age": int(age * 1e9),
             "duplicate_window": int(min(age or _DEDUPE_SECONDS, _DEDUPE_SECONDS) * 1e9),
@@ -123,7 +124,7 @@ async def _find_or_create(jetstream: JetStream, wanted: dict[str, Any]) -> dict[
             if refusal.number != NO_STREAM:
                 raise
         try:
-            return await JetStream(jetstream.connection, patience=0).call(f"STREAM.CREATE.{wanted['name']}", wanted)
+            return await jetstream.call(f"STREAM.CREATE.{wanted['name']}", wanted, patience=0)
         except Unavailable:  # also how it looks when this service's NATS user must leave the creating to a verifier
             await asyncio.sleep(0.25)
         except Refusal as refusal:
@@ -138,11 +139,12 @@ async def _ensure(jetstream: JetStream, wanted: dict[str, Any], update: bool) ->
     name = wanted["name"]
     info = await _find_or_create(jetstream, wanted)
     present, state = info["config"], info["state"]
+    wanted["allow_direct"] &= present["num_replicas"] == 1
     changes = {key: wanted[key] for key in _CHANGEABLE if key in wanted and wanted[key] != present[key]}
     # The broker meets a lower cap by dropping messages, and fewer copies are never what a default should bring.
     least = {"max_bytes": state["bytes"] * 2, "num_replicas": present["num_replicas"]}
     least["max_msgs_per_subject"] = state["messages"]
-    for key in [key for key, value in changes.items() if value < min(least.get(key, 0), present[key])]:
+    for key in [key for key, value in changes.items() if key in least and value < min(least[key], present[key])]:
         if update:
             log.warning("stream.not_shrunk", stream=name, setting=key, present=present[key], wanted=changes[key])
         del changes[key]

@@ -28,6 +28,10 @@ class Wire(Client):
         self._is_write_due = False
         self._soon = asyncio.get_running_loop().call_soon
 
+    @property
+    def is_clustered(self) -> bool:
+        return bool(self._server_info.get("cluster"))
+
     def listen(self, on_message: Callable[[int, Message], None]) -> None:
         """Call this once connected. nats-py then hears only what is not a message."""
         reader = self._transport._io_reader

@@ -51,6 +51,8 @@ class _Account:
     seq: int = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     full_until: float = 0
+    submitted: dict[str, list[int]] = field(default_factory=dict)
+    """The sequence, if any, of each reservation that has been submitted. The next write takes them along."""
 
 
 def account_of(caller: Caller, address: str) -> str | None:
@@ -97,7 +99,8 @@ class Quotas:
         try:
             yield stored.append
         finally:
-            self._tasks.start(self._confirm(account, nonce, stored))
+            account.submitted[nonce] = stored
+            self._tasks.start(self._confirm(account))
 
     async def _reserve(self, account: _Account, nonce: str, size: int) -> None:
         most = self._settings.max_user_runs
@@ -136,21 +139,26 @@ class Quotas:
             account.full_until = time.monotonic() + _RECOUNT_PAUSE
         raise self._refusal("You have too many runs going.", "max_user_runs", 1)
 
-    async def _confirm(self, account: _Account, nonce: str, stored: list[int]) -> None:
+    async def _confirm(self, account: _Account) -> None:
         async with account.lock:
-            while nonce in (usage := account.usage).submitting:
-                others = {other: at for other, at in usage.submitting.items() if other != nonce}
-                if await self._write(account, _Usage(FORMAT, usage.paid_until, usage.requests + stored, others)):
-                    return
+            while account.submitted:
+                await self._write(account, account.usage)
 
     async def _write(self, account: _Account, usage: _Usage) -> bool:
+        taken = list(account.submitted)
+        requests = [seq for nonce in taken if nonce in usage.submitting for seq in account.submitted[nonce]]
+        submitting = {nonce: at for nonce, at in usage.submitting.items() if nonce not in account.submitted}
         try:
-            data = msgspec.json.encode(usage)
-            account.seq = await self._broker.jetstream.append(self._stream, account.subject, data, account.seq)
+            if usage is not account.usage or len(submitting) < len(usage.submitting):
+                usage = _Usage(FORMAT, usage.paid_until, usage.requests + requests, submitting)
+                data = msgspec.json.encode(usage)
+                account.seq = await self._broker.jetstream.append(self._stream, account.subject, data, account.seq)
         except Conflict:
             await self._read(account)
             return False
         account.usage = usage
+        for nonce in taken:
+            del account.submitted[nonce]
         return True
 
     async def _read(self, account: _Account) -> None:
