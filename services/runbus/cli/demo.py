@@ -129,6 +129,7 @@ class _Tour:
                     pause = time.monotonic() - killed_at
                 yield event
                 if not killed_at and event.get("delta") == " them":
+                    await asyncio.sleep(0)  # for that word to be printed
                     self.host.process.kill()
                     killed_at = time.monotonic()
                     show(f" <- kill -9 {self.host.process.pid}", "red", end="")

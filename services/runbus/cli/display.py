@@ -1,5 +1,6 @@
 """A run's events, as a person reads them: the answer on standard output, and all around it on standard error."""
 
+import asyncio
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -17,6 +18,8 @@ class Display:
         self._json, self._speech = json, Speech()
         self._calls: dict[str, list[str]] = {}
         self._mid_line = self._spoke = False
+        self._unprinted: list[str] = []
+        self._printing: asyncio.Task[None] | None = None
 
     async def follow(self, events: AsyncGenerator[Event, None]) -> Event | RunbusError | None:
         """Show a run. Returns its ending, or its error if it has one; a failure to read it is raised."""
@@ -25,7 +28,7 @@ class Display:
             async with aclosing(events):
                 async for last in events:
                     self.began = True
-                    terminal.show_json(dict(last)) if self._json else self._show(last)
+                    self._print(terminal.json_line(last)) if self._json else self._show(last)
         except RunbusError as error:
             if last is None or not last.is_ending:
                 raise
@@ -33,6 +36,8 @@ class Display:
             terminal.show_error(error)
             return error
         finally:
+            if self._printing and not self._printing.cancel():
+                self._printing.result()
             self._end_line()
         return last
 
@@ -40,13 +45,14 @@ class Display:
         match event["type"]:
             case "TEXT_MESSAGE_CONTENT" if event["delta"]:
                 self._speech.hear(event)
-                show(event["delta"], end="")
+                self._print(event["delta"])
                 self._mid_line, self._spoke = not event["delta"].endswith("\n"), True
             case "TEXT_MESSAGE_END":
                 self._end_line()
             case "MESSAGES_SNAPSHOT":
                 self._take_back(event)
             case "REASONING_MESSAGE_CONTENT" if sys.stderr.isatty():
+                self._flush()
                 note(event["delta"], end="")
             case "REASONING_MESSAGE_END" if sys.stderr.isatty():
                 note("")
@@ -65,7 +71,7 @@ class Display:
             case "RUN_FINISHED" if event.get("result") is not None:
                 result = event["result"]
                 text = result if isinstance(result, str) else as_json(result)
-                self._remark("result", text) if self._spoke else show(text)
+                self._remark("result", text) if self._spoke else self._print(f"{text}\n")
 
     def _take_back(self, snapshot: Event) -> None:
         """What is printed cannot be unprinted, so say which part no longer counts."""
@@ -81,4 +87,22 @@ class Display:
     def _end_line(self) -> None:
         if self._mid_line:
             self._mid_line = False
-            show()
+            self._unprinted.append("\n")
+        self._flush()
+
+    def _print(self, text: str) -> None:
+        """All the events that are at hand are printed together, as soon as the next must be waited for."""
+
+        async def flush() -> None:
+            self._flush()
+
+        if self._printing and self._printing.done():
+            self._printing.result()  # raises if the pipe has closed
+            self._printing = None
+        self._printing = self._printing or asyncio.create_task(flush())
+        self._unprinted.append(text)
+
+    def _flush(self) -> None:
+        if self._unprinted:
+            text, self._unprinted = "".join(self._unprinted), []
+            show(text, end="")

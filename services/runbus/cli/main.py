@@ -60,6 +60,8 @@ def overview() -> str:
 
 
 def _run(name: str, arguments: list[str]) -> int:
+    if name != "host":  # nats-py loads it if it is installed, for WebSockets, which would add a third to the start
+        sys.modules["aiohttp"] = None  # type: ignore[assignment]
     from cyclopts import App, CycloptsError, Parameter
 
     from runbus.cli import terminal

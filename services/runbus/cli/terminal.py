@@ -27,6 +27,8 @@ class UsageError(Exception):
 
 
 def harmless(text: str) -> str:
+    if text.replace("\n", "").isprintable():
+        return text
     return _HARMFUL.sub(lambda found: "" if found[0] == "\r" else f"\\u{ord(found[0]):04x}", text)
 
 
@@ -49,7 +51,10 @@ def count(number: int, noun: str) -> str:
 
 def as_json(value: object) -> str:
     """One line. What `harmless` does to it is JSON's own escaping, so the value is the same."""
-    return harmless(json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":")))
+    try:
+        return harmless(msgspec.json.encode(value).decode())
+    except UnicodeEncodeError:  # an argument that was not UTF-8
+        return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 
 def write(stream: TextIO, *parts: tuple[str, Style], end: str = "\n") -> None:
@@ -70,9 +75,15 @@ def note(text: str, style: Style = "dim", end: str = "\n") -> None:
     write(sys.stderr, (text, style), end=end)
 
 
-def show_json(value: object) -> None:
+def json_line(value: object) -> str:
     text = as_json(value)
-    show(text if sys.stdout.encoding.lower() == "utf-8" else json.dumps(json.loads(text), separators=(",", ":")))
+    if not (text.isascii() or sys.stdout.encoding.lower() == "utf-8"):
+        text = json.dumps(json.loads(text), separators=(",", ":"))
+    return f"{text}\n"
+
+
+def show_json(value: object) -> None:
+    show(json_line(value), end="")
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import AsyncExitStack, aclosing
 from typing import Any, TypeAlias
 
-import msgspec
 from ag_ui.core import BaseEvent, MessagesSnapshotEvent, RunAgentInput, StateSnapshotEvent
 from ag_ui_langgraph import LangGraphAgent
 from ag_ui_langgraph.utils import agui_messages_to_langchain, camel_to_snake, langchain_messages_to_agui
@@ -22,7 +21,7 @@ from runbus.adapters.history import mended
 from runbus.agents import Run
 from runbus.errors import AgentError, ConfigError, RequestError
 from runbus.lifecycle.keys import ThreadKey
-from runbus.protocol import JsonObject, encode
+from runbus.protocol import JsonObject, as_plain, encode
 from runbus.runtime.logs import log
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
@@ -118,7 +117,7 @@ class _Turn(LangGraphAgent):  # type: ignore[misc]
         changed = {
             key: value
             for key, value in _as_object(input.state).items()
-            if key not in known or _json(known[key]) != value
+            if key not in known or as_plain(known[key]) != value
         }
         bare = input.model_copy(update={"messages": [], "resume": None, "state": dict(changed)})
         prepared = await super().prepare_stream(bare, agent_state._replace(values={}, tasks=()), config)
@@ -170,7 +169,7 @@ def _update_for(stored: list[BaseMessage], request: RunAgentInput, *, trusted: b
     ]
     if not any(message.id in known for message in sent):
         sent = [*langchain_messages_to_agui(stored), *sent]
-    whole = RunAgentInput.model_validate({"threadId": "", "runId": "", "messages": mended(_json(sent))})
+    whole = RunAgentInput.model_validate({"threadId": "", "runId": "", "messages": mended(as_plain(sent))})
     # The graph's own copy holds what AG-UI cannot carry, and no client has changed it.
     conversation = [
         each if isinstance(each, HumanMessage) and _is_edit(each, known) else known.get(each.id, each)
@@ -187,7 +186,3 @@ def _is_edit(message: BaseMessage, known: Mapping[str | None, BaseMessage]) -> b
 
 def _as_object(value: object) -> JsonObject:
     return value if isinstance(value, dict) else {}
-
-
-def _json(value: object) -> Any:
-    return msgspec.json.decode(encode(value))

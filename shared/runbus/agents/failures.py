@@ -5,11 +5,9 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-import msgspec
-
 from runbus.errors import RunbusError, SerializationError
 from runbus.errors.classifier import classify
-from runbus.protocol import JsonObject, encode
+from runbus.protocol import JsonObject, as_plain
 
 
 def describe(error: Exception, *, idempotent: bool) -> JsonObject:
@@ -44,5 +42,5 @@ def _storable(values: dict[str, Any]) -> JsonObject:
     kept = {}
     for name, value in values.items():
         with suppress(SerializationError):
-            kept[name] = msgspec.json.decode(encode(value))
+            kept[name] = as_plain(value)
     return kept

@@ -20,7 +20,7 @@ from runbus.lifecycle.interrupts import Answer
 from runbus.lifecycle.keys import derive_id
 from runbus.lifecycle.options import AgentOptions
 from runbus.lifecycle.records import Assignment
-from runbus.protocol import Interrupt, JsonObject, RunAgentInput, Usage, encode
+from runbus.protocol import Interrupt, JsonObject, RunAgentInput, Usage, as_plain, encode
 
 T = TypeVar("T")
 
@@ -120,12 +120,12 @@ class Run:
     def state(self) -> Any:
         """The state that readers have. Changes to it are sent by `set_state`."""
         if self._state_view is None or self._state_view[0] is not self.output.state:
-            self._state_view = self.output.state, _as_json(self.output.state)
+            self._state_view = self.output.state, as_plain(self.output.state)
         return self._state_view[1]
 
     async def set_state(self, value: object) -> None:
         """Send the smaller of a snapshot and a patch."""
-        state = _as_json(value)
+        state = as_plain(value)
         if event := protocol.diff_state(self.output.state, state):
             self.output.add_encoded(encode(event))
             self.output.state = state
@@ -145,10 +145,10 @@ class Run:
         names = dict(zip(Interrupt.__struct_fields__, Interrupt.__struct_encode_fields__, strict=True))
         if unknown := set(fields) - set(names):
             raise ProtocolError(f"An interrupt has no field {unknown.pop()!r}. It has {', '.join(names)}.")
-        shared = _as_json({names[name]: value for name, value in fields.items()})
+        shared = as_plain({names[name]: value for name, value in fields.items()})
         interrupts = [
             {"id": self.new_id(), "reason": "input_required"}
-            | ({"message": each} if isinstance(each, str) else _as_json(each))
+            | ({"message": each} if isinstance(each, str) else as_plain(each))
             | shared
             for each in asked or ([{}] if fields else [])
         ]
@@ -175,7 +175,7 @@ class Run:
         If an attempt is cut off inside `fn`, the next calls it again only if it is `idempotent`, and otherwise raises
         OUTCOME_UNKNOWN. A parameter named `idempotency_key` gets a key that is the same on every attempt.
         """
-        return await self.steps.run(_as_json(str(name)), Call(fn, args, kwargs), idempotent=idempotent)
+        return await self.steps.run(as_plain(str(name)), Call(fn, args, kwargs), idempotent=idempotent)
 
     @property
     def idempotency_key(self) -> str:
@@ -200,13 +200,13 @@ class Run:
 
     async def remember(self, key: str, value: object) -> None:
         """Keep a JSON value with the thread, for its later runs. No client can read or forge it."""
-        self.memo |= (stored := _as_json({key: value}))
+        self.memo |= (stored := as_plain({key: value}))
         self._outlet.remember(stored)
         await self._outlet.store()
 
     def add_usage(self, usage: Usage) -> None:
         """Count tokens towards the run's ending, which has one sum for each model."""
-        added = {name: value for name, value in _as_json(usage).items() if value is not None}
+        added = {name: value for name, value in as_plain(usage).items() if value is not None}
         same = [
             each for each in self._usage if all(each.get(name) == added.get(name) for name in ("provider", "model"))
         ]
@@ -224,7 +224,3 @@ class Run:
 
 def _keys(assignment: Assignment) -> Callable[[str], str]:
     return partial(derive_id, assignment.owner, assignment.input["threadId"], assignment.input["runId"])
-
-
-def _as_json(value: object) -> Any:
-    return msgspec.json.decode(encode(value))

@@ -3,7 +3,7 @@
 from runbus.protocol.chunks import CHUNK_TYPES, Expander
 from runbus.protocol.decoding import decode_event, parse_input, without_nulls
 from runbus.protocol.diff import diff_state
-from runbus.protocol.encoding import MAX_DEPTH, check_depth, encode
+from runbus.protocol.encoding import MAX_DEPTH, as_plain, check_depth, encode
 from runbus.protocol.events import (
     ActivityDelta,
     ActivitySnapshot,
@@ -157,6 +157,7 @@ __all__ = [
     "Verdict",
     "VideoPart",
     "apply_patch",
+    "as_plain",
     "check_depth",
     "decode_event",
     "diff_state",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, cast, get_args
 
 import msgspec
@@ -25,8 +26,7 @@ from runbus.protocol.patch import malformed_operation
 from runbus.protocol.rules import bad_value, shorten
 
 _CLASSES = {cls.__struct_config__.tag: cls for cls in get_args(KnownEvent)}
-_SHAPES = dict(zip(_CLASSES, inspect.multi_type_info(_CLASSES.values()), strict=True))
-_INPUT_SHAPE = inspect.type_info(RunAgentInput)
+_shape_of = cache(inspect.type_info)  # when first needed, since all of them would slow every command's start
 _RETIRED = {f"THINKING_{name}" for name in ("START", "END")} | {
     f"THINKING_TEXT_MESSAGE_{name}" for name in ("START", "CONTENT", "END")
 }
@@ -71,7 +71,7 @@ def convert_event(value: Any) -> Event:
         try:
             event: Event = msgspec.convert(value, _CLASSES[name])
         except msgspec.ValidationError:
-            value = _prune(value, _SHAPES[name], nulls=False, newer=True)
+            value = _prune(value, _shape_of(_CLASSES[name]), nulls=False, newer=True)
             event = msgspec.convert(value, _CLASSES[name])
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise bad_value("invalid-event", name, _as_sent(error, value)) from error
@@ -115,7 +115,7 @@ def parse_input(value: JsonObject) -> RunAgentInput:
         try:
             run_input = msgspec.convert(value, RunAgentInput)
         except msgspec.ValidationError:
-            value = _prune(value, _INPUT_SHAPE, nulls=True, newer=True)
+            value = _prune(value, _shape_of(RunAgentInput), nulls=True, newer=True)
             run_input = msgspec.convert(value, RunAgentInput)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise _bad_request(_as_sent(error, value)) from error
@@ -131,10 +131,10 @@ def _bad_request(problem: str) -> RequestError:
 def without_nulls(event: JsonObject) -> JsonObject:
     """Leaves out the optional fields that are null. Nulls that are data stay, and `event` is not changed."""
     name = event.get("type")
-    shape = _SHAPES.get(name) if isinstance(name, str) else None
-    if shape is None or all(type(member) is str for member in event.values()):
+    kind = _CLASSES.get(name) if isinstance(name, str) else None
+    if kind is None or all(type(member) is str for member in event.values()):
         return event
-    return cast(JsonObject, _prune(event, shape, nulls=True, newer=False))
+    return cast(JsonObject, _prune(event, _shape_of(kind), nulls=True, newer=False))
 
 
 class _Thinned(list[Any]):

@@ -1,6 +1,7 @@
 """Turns what an agent hands over into JSON that every reader can parse."""
 
 import json
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -16,14 +17,18 @@ ALWAYS_SHALLOW = 2 * MAX_DEPTH
 _OPEN, _CLOSE = b"\x01", b"\xff"  # +1 and -1, as signed bytes
 _STEPS = bytes.maketrans(b"[{]}", _OPEN * 2 + _CLOSE * 2)
 _FILLER = bytes(set(range(256)) - set(b'[]{}"'))
+_WORTH_COUNTING = 16 * 1024
+_AG_UI_TOKENS = ("TextMessageContentEvent", "ReasoningMessageContentEvent", "ToolCallArgsEvent")
 _TOO_DEEP = f"it contains itself or is nested deeper than {MAX_DEPTH} levels"
 
 
 def check_depth(data: bytes, limit: int) -> bool:
     """Whether the arrays and objects of this JSON nest at most `limit` deep. It parses nothing and never recurses."""
-    if data.count(b"[") + data.count(b"{") <= limit:
+    if len(data) < _WORTH_COUNTING and data.count(b"[") + data.count(b"{") <= limit:
         return True
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _FILLER).replace(b'""', b"")
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_STEPS, _FILLER).replace(b'""', b"")
     steps = b"".join(marks.split(b'"')[::2])
     if _OPEN * (limit + 1) in steps:
         return False
@@ -33,10 +38,22 @@ def check_depth(data: bytes, limit: int) -> bool:
     return max(accumulate(memoryview(steps).cast("b"), initial=0)) <= limit
 
 
+@lru_cache
+def _token_aliases(kind: Any) -> dict[str, str] | None:
+    if kind.__module__.startswith("ag_ui.") and kind.__name__ in _AG_UI_TOKENS:
+        return {name: field.serialization_alias or name for name, field in kind.model_fields.items()}
+    return None
+
+
 def _as_json(value: Any) -> Any:
+    kind: Any = type(value)
+    aliases = _token_aliases(kind)
+    if aliases and not (value.raw_event or vars(value).get("metadata") or value.__pydantic_extra__):
+        # The same as `model_dump` gives, which would be half of all that a token costs its host.
+        return {aliases[name]: member for name, member in vars(value).items() if member is not None}
     if isinstance(value, msgspec.Raw):
         return msgspec.json.decode(value)
-    if hasattr(type(value), "model_dump"):
+    if hasattr(kind, "model_dump"):
         try:
             return value.model_dump(mode="json", by_alias=True)
         except UnicodeEncodeError:  # a lone surrogate in a key, which `encode` will mend
@@ -76,6 +93,11 @@ def encode(value: Any) -> bytes:
     if len(data) > ALWAYS_SHALLOW and not check_depth(data, MAX_DEPTH):
         raise _unsendable(_TOO_DEEP)
     return data
+
+
+def as_plain(value: Any) -> Any:
+    """A copy of the value as a reader of its JSON gets it. Raises SerializationError."""
+    return msgspec.json.decode(encode(value))
 
 
 def _refuse_non_finite(value: Any) -> None:
