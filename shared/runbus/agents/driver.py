@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 import traceback
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -30,7 +30,13 @@ async def drive(agent: Agent, run: Run) -> BaseException | None:
     run.output.root.task = asyncio.current_task()
     try:
         try:
-            ending = _success(run, await _call(agent, run))
+            result = None
+            try:
+                outcome: Any = agent(run)
+                result = await (_relay(outcome, run) if isinstance(outcome, AsyncGenerator) else outcome)
+            except* Interrupted:
+                pass
+            ending = _success(run, result)
         except BaseException as error:  # also SystemExit, and a CancelledError that is the agent's own
             failure = _cause(error)
             if outlet.closed:
@@ -44,19 +50,6 @@ async def drive(agent: Agent, run: Run) -> BaseException | None:
     finally:
         run.steps.abandon()
     return failure
-
-
-async def _call(agent: Agent, run: Run) -> object:
-    result = None
-    try:
-        outcome = agent(run)
-        if isinstance(outcome, AsyncGenerator):
-            await _relay(outcome, run)
-        else:
-            result = await cast(Awaitable[Any], outcome)
-    except* Interrupted:
-        pass
-    return result
 
 
 async def _relay(items: AsyncGenerator[Any, None], run: Run) -> None:
