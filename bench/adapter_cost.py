@@ -1,19 +1,13 @@
 """CPU per token through each adapter in a run, beside its framework's own AG-UI endpoint.
 
-python bench/adapter_cost.py [--tokens N] [--rounds N]
+python -m bench.adapter_cost [--tokens N] [--rounds N]
 
 The provider is another process on loopback. An endpoint is called through ASGI, so it pays for no socket; a run has
 each event verified in this process, and pays for no broker. The remote adapter is set beside a bare SSE reader.
 """
 
-import argparse
-import asyncio
 import json
-import multiprocessing
-import statistics
-import sys
 from functools import partial
-from pathlib import Path
 
 import httpx2
 from ag_ui_langgraph import LangGraphAgent, add_langgraph_fastapi_endpoint
@@ -26,9 +20,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.ui.ag_ui import AGUIAdapter
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from bench.model_cost import microseconds_per_token
+from bench.model_cost import main, median_costs
 from runbus.adapters.langgraph import LangGraphAdapter
 from runbus.adapters.pydantic_ai import PydanticAIAdapter
 from runbus.adapters.remote import RemoteAdapter
@@ -93,23 +85,9 @@ async def compare(url, tokens, rounds):
         }
         print(f"{'':<25} {'its own µs':>10} {'runbus µs':>10} {'ratio':>6}")
         for name, reads in pairs.items():
-            costs = [[await microseconds_per_token(read, tokens) for read in reads] for _ in range(rounds + 1)]
-            theirs, ours = (statistics.median(column) for column in zip(*costs[1:], strict=True))  # The first warms up.
+            theirs, ours = await median_costs(reads, tokens, rounds)
             print(f"{name:<25} {theirs:>10.1f} {ours:>10.1f} {ours / theirs:>6.2f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    ours, theirs = multiprocessing.Pipe()
-    server = multiprocessing.Process(target=serve, args=(theirs, options.tokens), daemon=True)
-    server.start()
-    asyncio.run(compare(ours.recv(), options.tokens, options.rounds))
-    ours.send("stop")
-    server.join()
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, serve, compare)

@@ -1,6 +1,6 @@
 """CPU per token through `Assistant`, beside iterating the SDK's own stream. The target is at most 1.2x.
 
-python bench/model_cost.py [--tokens N] [--rounds N]
+python -m bench.model_cost [--tokens N] [--rounds N]
 
 The provider is another process on loopback, so only the reading side's CPU is counted.
 """
@@ -9,15 +9,11 @@ import argparse
 import asyncio
 import multiprocessing
 import statistics
-import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import anthropic
 import openai
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from runbus.assistant import Assistant
 from runbus.models import Endpoint
@@ -68,6 +64,12 @@ async def microseconds_per_token(read, tokens):
     return spent / tokens * 1e6
 
 
+async def median_costs(reads, tokens, rounds):
+    """The reads take turns. The first round only warms up."""
+    costs = [[await microseconds_per_token(read, tokens) for read in reads] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*costs[1:], strict=True)]
+
+
 async def compare(url, tokens, rounds):
     bare = {
         "openai": partial(bare_openai, openai.AsyncOpenAI(base_url=url, api_key=KEY)),
@@ -78,13 +80,12 @@ async def compare(url, tokens, rounds):
         for pace in PACES:
             assistant = Assistant(Endpoint(f"{provider}:{pace}", base_url=url, api_key=KEY))
             reads = partial(read_bare, pace), partial(through_runbus, assistant)
-            costs = [[await microseconds_per_token(read, tokens) for read in reads] for _ in range(rounds + 1)]
-            sdk, ours = (statistics.median(column) for column in zip(*costs[1:], strict=True))  # The first warms up.
+            sdk, ours = await median_costs(reads, tokens, rounds)
             print(f"{provider:<10} {pace:<6} {sdk:>8.1f} {ours:>10.1f} {ours / sdk:>6.2f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description, serve, compare):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tokens", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -97,4 +98,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, serve, compare)

@@ -1,4 +1,4 @@
-"""The outbox's speed, alone and beside a dead channel's backlog:  python bench/outbox.py [WAITING] [MESSAGES]"""
+"""The outbox's speed, alone and beside a dead channel's backlog:  python -m bench.outbox [WAITING] [MESSAGES]"""
 
 import asyncio
 import json
@@ -6,8 +6,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.outbox.receiver import SECRET
 from tests.stack import Stack, bare, eventually, free_port

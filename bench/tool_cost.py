@@ -1,6 +1,6 @@
 """What runbus adds to a tool call, on a real broker with real services. The targets are 2 ms local and 5 ms remote.
 
-python bench/tool_cost.py [--calls N] [--rounds N]
+python -m bench.tool_cost [--calls N] [--rounds N]
 
 A model asks for many writes at once, and a rule allows them. They run one at a time and do nothing but read the clock,
 so the time from one to the next is all overhead: gates, stored steps, the result's event, logs, metrics and records.
@@ -11,12 +11,9 @@ import argparse
 import asyncio
 import itertools
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from runbus.agents import App
 from runbus.assistant import Assistant
@@ -25,6 +22,7 @@ from runbus.worker import Worker
 from tests.assistant.scripts import do, obedient, results
 from tests.models.fake_provider import FakeProvider
 from tests.stack import Caller, Stack, request_body
+from tests.stack.processes import ROOT
 
 TARGETS = {"local": 2.0, "remote": 5.0}
 
@@ -62,7 +60,9 @@ def main():
     options = parser.parse_args()
     with FakeProvider() as provider, tempfile.TemporaryDirectory() as directory:
         provider.script(obedient)
-        with Stack(Path(directory), Path(__file__).resolve(), **provider.environment()).start() as stack:
+        with Stack(
+            Path(directory), Path(__file__).resolve(), PYTHONPATH=ROOT, **provider.environment()
+        ).start() as stack:
             asyncio.run(measure(stack.url, options.calls, options.rounds))
 
 

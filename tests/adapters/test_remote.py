@@ -235,3 +235,13 @@ def test_a_bad_set_up_is_refused_at_once():
         RemoteAdapter("127.0.0.1:9000/agent")
     with pytest.raises(ConfigError, match="idempotent=True"):
         App().add("remote", RemoteAdapter("http://127.0.0.1:9000"), resumable=True)
+
+
+@pytest.mark.parametrize("show_errors", [False, True])
+async def test_a_subagents_error_is_shown_only_on_request(endpoint, show_errors):
+    began = {"type": "SUBAGENT_STARTED", "subagentRunId": "s", "name": "helper"}
+    failed = {"type": "SUBAGENT_ERROR", "subagentRunId": "s", "message": "No row for hunter2"}
+    endpoint.script(Raw(frames(STARTED, began, failed, FINISHED)))
+    outcome = await run_agent(RemoteAdapter(endpoint.url, show_errors=show_errors), "Hi")
+    assert (outcome.status, outcome.events[2]["type"]) == ("finished", "SUBAGENT_ERROR")
+    assert ("hunter2" in json.dumps(outcome.events)) is show_errors

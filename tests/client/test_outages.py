@@ -54,7 +54,7 @@ async def test_refused_credentials_are_an_error_at_once(tmp_path):
 @asynccontextmanager
 async def serving(*answers):
     """A stand-in for delivery, for frames that the real one sends only in a race. Gives its URL and requests."""
-    waiting, asked = [("200", "application/json", '{"owner":"default","kind":"backend"}'), *answers], []
+    waiting, asked = [("200", "application/json", '{"owner":"default","kind":"backend", "claims": {}}'), *answers], []
 
     async def answer(reader, writer):
         asked.append((await reader.readuntil(b"\r\n\r\n")).split()[1].decode())

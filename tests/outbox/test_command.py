@@ -32,7 +32,7 @@ async def test_dropping_needs_consent_and_frees_the_messages_behind(outbox, http
     receiver.rules[to] = lambda post: 500 if post.body["text"] == "stuck" else 200
     stuck, behind = await send(http, to, "stuck", owner=to), await send(http, to, owner=to)
     assert (await outbox("drop")).code == 2
-    assert (await outbox("drop", stuck, "--json")).json == {"dropped": 0}
+    assert (await outbox("drop", stuck, "--json")).code == 1
     assert (await outbox("drop", "--all", "--owner", to, "--yes", "--json")).json == {"dropped": 0}
     assert (await outbox("drop", stuck, "--yes", "--json")).json == {"dropped": 1}
     await reaches(http, behind, "sent")

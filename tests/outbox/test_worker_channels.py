@@ -76,3 +76,11 @@ async def test_the_terminal_chat_example_works(stack):
     finally:
         chat.stdin.close()
         assert await chat.wait() == 0
+
+
+async def test_during_a_rollout_the_worker_with_the_handler_gets_every_message(stack, http, to):
+    got = []
+    async with worker(stack, "sms"), worker(stack, "sms", got.append):
+        for message_id in [await send(http, to, str(number), "sms") for number in range(12)]:
+            await reaches(http, message_id, "sent")
+    assert [each.text for each in got] == [str(number) for number in range(12)]

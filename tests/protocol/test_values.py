@@ -204,3 +204,13 @@ def test_the_example_in_the_manual_runs():
     names = {}
     exec(example, names)
     assert "TEXT_MESSAGE_CONTENT for 'm'" in names["verdict"].message
+
+
+@pytest.mark.parametrize("extra", [{}, {"timestamp": 5}, {"metadata": {"a": None}}, {"raw_event": {}}, {"newer": 1}])
+def test_ag_uis_tokens_are_encoded_as_ag_ui_encodes_them(extra):
+    for event in (
+        core.TextMessageContentEvent(message_id="m", delta='"null" é', **extra),
+        core.ReasoningMessageContentEvent(message_id="m", delta="x", subagent_run_id="s", **extra),
+        core.ToolCallArgsEvent(tool_call_id="c", delta="{", **extra),
+    ):
+        assert encode(event) == event.model_dump_json(by_alias=True).encode()

@@ -8,7 +8,7 @@ import pytest
 
 from runbus.broker.connection import Connection
 from runbus.broker.settings import NatsSettings
-from runbus.broker.workers import connected_workers
+from runbus.broker.workers import WorkerLine
 from runbus.errors import AccessError, ConfigError, RequestError
 from runbus.tools import ToolContext, tool
 from runbus.worker import Worker
@@ -78,7 +78,7 @@ async def listed(stack):
     connection = Connection(NatsSettings(nats_url=(stack.nats_url,)), "test", quiet=True)
     async with connection.kept_open():
         await connection.connected.wait()
-        return await connected_workers(connection, "runbus", 0.1)
+        return await WorkerLine(connection, "runbus").roll_call(0.1)
 
 
 async def test_a_worker_gets_the_users_identity_and_the_model_only_the_named_tools(stack, backend, model, owner):

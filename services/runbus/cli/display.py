@@ -5,11 +5,15 @@ import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+import msgspec
+
 from runbus.cli import terminal
 from runbus.cli.terminal import as_json, note, one_line, show
 from runbus.client import Event
 from runbus.client.outcome import Speech
 from runbus.errors import RunbusError
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Display:
@@ -28,7 +32,7 @@ class Display:
             async with aclosing(events):
                 async for last in events:
                     self.began = True
-                    self._print(terminal.json_line(last)) if self._json else self._show(last)
+                    self._print(f"{_encode(last).decode()}\n") if self._json else self._show(last)
         except RunbusError as error:
             if last is None or not last.is_ending:
                 raise

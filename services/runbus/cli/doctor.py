@@ -14,7 +14,6 @@ from runbus.broker.connection import Unavailable
 from runbus.broker.jetstream import NO_STREAM, Refusal
 from runbus.broker.message import NO_RESPONDERS
 from runbus.broker.streams import STORES
-from runbus.broker.workers import connected_workers
 from runbus.cli import terminal
 from runbus.cli.agents import live_hosts
 from runbus.cli.connecting import ClientSettings, client_for
@@ -180,6 +179,6 @@ async def _agents(broker: Broker) -> list[Finding]:
 
 async def _workers(broker: Broker) -> list[Finding]:
     """Reported and never a fault: most deployments have none."""
-    workers = await connected_workers(broker.connection, broker.namespace)
+    workers = await broker.workers.roll_call()
     listed = "".join(f" {worker.name}: {', '.join(worker.tools)}." for worker in workers)
     return [Finding("workers", "ok", f"{count(len(workers), 'tool worker')} connected.{listed}")]

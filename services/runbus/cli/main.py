@@ -67,6 +67,7 @@ def _run(name: str, arguments: list[str]) -> int:
     from runbus.cli import terminal
     from runbus.errors import RunbusError
 
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app = App(name="runbus", version_flags=[], default_parameter=Parameter(negative=()))
         app.command(getattr(import_module(f"runbus.cli.{_MODULES[name]}"), name), name=name)

@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 
 from runbus.broker.broker import Broker
-from runbus.broker.channels import ChannelRecords
 from runbus.broker.outbound import Letter, MessageView, iso
 from runbus.broker.outbox import Entry, Shelf, new_receipt
 from runbus.cli import terminal
@@ -33,7 +32,7 @@ async def outbox(
     yes: Yes = False,
     json: Json = False,
     settings: ClientSettings,
-) -> None:
+) -> int:
     """List, show, retry or drop outbound messages. With --all, only dead ones are meant unless --status says so."""
     if action == "show" and not ids:
         raise UsageError("Give the id of a message.")
@@ -49,19 +48,22 @@ async def outbox(
                         yield entry
 
         if action == "list":
-            return await _list(broker, search(), limit, json)
+            await _list(broker, search(), limit, json)
+            return 0
         entries = [entry async for entry in search()]
         letters = {entry.letter.id: entry.letter for entry in entries}
         if action == "show":
-            return await _show(broker, {name: letters.get(name) for name in ids}, json)
+            await _show(broker, {name: letters.get(name) for name in ids}, json)
+            return 0
         if missing := [name for name in ids if name not in letters]:
             raise RequestError(f"No message {missing[0]} is waiting or given up.", code="NOT_FOUND")
         question = f"{action.capitalize()} {count(len(letters), 'message')}?"
         if entries and (all_ or action == "drop") and not terminal.consent(question, yes=yes):
-            entries = []
+            return terminal.FAILED
         done = await (_retry if action == "retry" else _drop)(broker, entries)
     word = "retried" if action == "retry" else "dropped"
     show_json({word: done}) if json else show(f"{word.capitalize()} {count(done, 'message')}.")
+    return 0
 
 
 async def _list(broker: Broker, entries: AsyncIterator[Entry], limit: int, json: bool) -> None:
@@ -71,7 +73,7 @@ async def _list(broker: Broker, entries: AsyncIterator[Entry], limit: int, json:
         latest[shelf].appendleft(letter)
         totals[letter.message.channel, shelf] += 1
     rows = [await _row(broker, letter) for letters in latest.values() for letter in letters]
-    states, channels = await ChannelRecords(broker.jetstream, broker.namespace).all(), []
+    states, channels = await broker.channels.all(), []
     for name in sorted({name for name, _ in totals}):
         state = states.get(name)
         paused = iso(state.paused_until) if state and state.paused_until > time.time() else None

@@ -51,17 +51,13 @@ def count(number: int, noun: str) -> str:
 
 def as_json(value: object) -> str:
     """One line. What `harmless` does to it is JSON's own escaping, so the value is the same."""
-    try:
-        return harmless(msgspec.json.encode(value).decode())
-    except UnicodeEncodeError:  # an argument that was not UTF-8
-        return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+    return harmless(json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":")))
 
 
 def write(stream: TextIO, *parts: tuple[str, Style], end: str = "\n") -> None:
     coloured = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    encoding = stream.encoding or "utf-8"  # the stream that a progress bar puts in place has none
     for text, style in parts:
-        text = harmless(text).encode(encoding, "backslashreplace").decode(encoding)
+        text = harmless(text)
         stream.write(f"\x1b[{_CODES[style]}m{text}\x1b[0m" if style and coloured else text)
     stream.write(end)
     stream.flush()
@@ -75,15 +71,8 @@ def note(text: str, style: Style = "dim", end: str = "\n") -> None:
     write(sys.stderr, (text, style), end=end)
 
 
-def json_line(value: object) -> str:
-    text = as_json(value)
-    if not (text.isascii() or sys.stdout.encoding.lower() == "utf-8"):
-        text = json.dumps(json.loads(text), separators=(",", ":"))
-    return f"{text}\n"
-
-
 def show_json(value: object) -> None:
-    show(json_line(value), end="")
+    show(as_json(value))
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -22,6 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runbus.broker.broker import Broker
 from runbus.broker.connection import Unavailable
+from runbus.broker.views import PREFIX
 from runbus.delivery import metrics
 from runbus.delivery.access.identity import Identities
 from runbus.delivery.access.origins import Origins, cors_headers, preflight_headers
@@ -35,7 +36,6 @@ from runbus.runtime.metrics import NO_AGENT, count_error
 from runbus.runtime.service import Service
 from runbus.runtime.tasks import Tasks
 
-PREFIX = "/api/v1"
 _HEADERS = "runbus.headers"
 
 

@@ -13,8 +13,8 @@ from starlette.routing import Route
 
 from runbus.broker.outbound import Outbound
 from runbus.broker.results import Result
-from runbus.broker.views import Accepted
-from runbus.delivery.api import PREFIX, Operation, json_response
+from runbus.broker.views import PREFIX, Accepted
+from runbus.delivery.api import Operation, json_response
 from runbus.errors import Action
 from runbus.lifecycle.request import RunBody
 from runbus.lifecycle.status import Status

@@ -61,9 +61,7 @@ async def settle(run: HeldRun, broker: Broker, settings: VerifierSettings) -> No
         await broker.tickets.unpark(turn.ticket)
     await _publish_result(run, broker, past.code)
     if ledger.request.overrides.reply_to:
-        await send_reply(
-            broker.jetstream, broker.namespace, ledger.request, run.letter.id, ledger.ending, ledger.said()
-        )
+        await send_reply(broker.outbox, ledger.request, run.letter.id, ledger.ending, ledger.said())
     keep = _time_to_keep(run, settings)
     if keep is not None:
         expiry = msgspec.json.encode(Expiry(FORMAT, key, now + keep))

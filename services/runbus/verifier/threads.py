@@ -8,7 +8,6 @@ from runbus.broker import views
 from runbus.broker.asks import Question
 from runbus.broker.broker import Broker
 from runbus.broker.message import Message
-from runbus.broker.streams import STORES, THREADS
 from runbus.broker.threads import Version
 from runbus.errors import AbortError, RequestError, RunbusError
 from runbus.lifecycle.history import History, after_stored, starting_state, with_additions
@@ -72,13 +71,7 @@ class ThreadDesk:
         key = ThreadKey.of(question.owner, question.thread_id)
         if not await self._shut(key):
             return False
-        for store in sorted(
-            STORES, key=lambda store: store is THREADS
-        ):  # the record last: a retry finds the rest by it
-            if "{thread}" in store.subjects:
-                await self._broker.jetstream.purge(
-                    store.stream(self._broker.namespace), store.filter(self._broker.namespace, *key)
-                )
+        await self._broker.erase_thread(key)
         return True
 
     async def erase(self, question: Question) -> bool:
@@ -93,10 +86,7 @@ class ThreadDesk:
             for thread_id in [head.thread_id async for head in broker.threads.heads(owner) if head.queue]:
                 await self._shut(ThreadKey.of(question.owner, thread_id))
             await broker.erase(question.owner)
-            if (
-                await broker.jetstream.next(THREADS.stream(broker.namespace), THREADS.filter(broker.namespace, owner))
-                is None
-            ):
+            if not await broker.threads.has_any(owner):
                 break
         log.info("owner.erased")
         return True
@@ -129,8 +119,7 @@ class ThreadDesk:
         # An ack can be lost, and a request that came back once its thread was gone would run again.
         recent = [past.request_seq for past in list(thread.history.runs.values())[-_RECENT_RUNS:]]
         for seq in (*recent, *(turn.request_seq for turn in thread.head.queue)):
-            if (letter := await self._broker.requests.fetch(seq)) and self._broker.requests.identify(letter).key[
-                :2
-            ] == key:
+            letter = await self._broker.requests.fetch(seq)
+            if letter and self._broker.requests.identify(letter).key.thread_key == key:
                 await self._broker.requests.delete(seq)
         return True

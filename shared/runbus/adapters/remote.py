@@ -49,7 +49,7 @@ class RemoteAdapter(Adapter):
         show_errors: bool = False,
         idempotent: bool = False,
     ) -> None:
-        """`show_errors` lets callers see the text of the endpoint's RUN_ERROR, which is often a raw exception's."""
+        """`show_errors` lets callers see the text of the endpoint's errors, which is often a raw exception's."""
         if not (isinstance(url, str) and urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname):
             raise ConfigError("RemoteAdapter takes the endpoint's whole URL, starting with http:// or https://.")
         if not stall_timeout > 0:
@@ -75,7 +75,7 @@ class RemoteAdapter(Adapter):
             async with self._client.stream("POST", self._url, content=body, headers=_MEDIA_TYPES | headers) as response:
                 if not response.is_success:
                     raise _refusal(run, response, await anext(response.aiter_text(), ""))
-                ending = await _relay(run, response)
+                ending = await self._relay(run, response)
         except httpx2.SSEError as error:
             message = "The remote agent's answer is not an event stream, or holds an event that is too large."
             raise ProtocolError(message) from error
@@ -87,6 +87,25 @@ class RemoteAdapter(Adapter):
             failure.retried = True  # whether to try again was the endpoint's to decide
             raise failure
         await run.emit(ending)
+
+    async def _relay(self, run: Run, response: httpx2.Response) -> JsonObject:
+        """Emit all but the ending, which is returned."""
+        response.encoding = "utf-8-sig"
+        async for frame in httpx2.EventSource(response, max_event_size=run.output.max_event_bytes):
+            if frame.data.strip() in ("", "[DONE]"):
+                continue
+            try:
+                event = _decode(frame.data)
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise ProtocolError("The remote agent sent an event that is not a JSON object.") from error
+            if (kind := event.get("type")) in ("RUN_FINISHED", "RUN_ERROR"):
+                return event
+            if kind == "SUBAGENT_ERROR":
+                event["message"] = self._failure(run, event).message
+                event.pop("rawEvent", None)
+            await run.emit(event)
+        details = _logged(run, "The stream closed with no RUN_FINISHED or RUN_ERROR.")
+        raise ServiceError("The remote agent stopped before it had finished.", code="UNAVAILABLE", details=details)
 
     def _failure(self, run: Run, event: JsonObject) -> RunbusError:
         said, code, metadata = str(event.get("message")), event.get("code"), event.get("metadata")
@@ -109,23 +128,6 @@ def _ids(run: Run) -> dict[str, str]:
         "threadId": run.thread_id if run.owner == DEFAULT_OWNER else scoped,
         "runId": run.run_id if run.attempt == 1 else f"{run.run_id}-{run.attempt}",
     }
-
-
-async def _relay(run: Run, response: httpx2.Response) -> JsonObject:
-    """Emit all but the ending, which is returned."""
-    response.encoding = "utf-8-sig"
-    async for frame in httpx2.EventSource(response, max_event_size=run.output.max_event_bytes):
-        if frame.data.strip() in ("", "[DONE]"):
-            continue
-        try:
-            event = _decode(frame.data)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ProtocolError("The remote agent sent an event that is not a JSON object.") from error
-        if event.get("type") in ("RUN_FINISHED", "RUN_ERROR"):
-            return event
-        await run.emit(event)
-    details = _logged(run, "The stream closed with no RUN_FINISHED or RUN_ERROR.")
-    raise ServiceError("The remote agent stopped before it had finished.", code="UNAVAILABLE", details=details)
 
 
 def _refusal(run: Run, response: httpx2.Response, said: str) -> RunbusError:

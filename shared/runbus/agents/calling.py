@@ -1,6 +1,5 @@
 """Calls a step's function, and reads its result back as the type that the function declares."""
 
-import asyncio
 import functools
 import inspect
 import typing
@@ -9,14 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
 import msgspec
 
 from runbus.errors import SerializationError
 from runbus.lifecycle.keys import derive_id
 from runbus.protocol import encode
-
-_THREADS = 1000
+from runbus.protocol.encoding import pydantic_value
+from runbus.runtime.threads import call_anywhere
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Call:
             if isinstance(returns, str) or typing.get_args(returns):
                 holder = type("Returns", (), {"__annotations__": {"return": returns}})
                 returns = typing.get_type_hints(holder, plain.__globals__, _enclosed(plain))["return"]
-            return msgspec.json.Decoder(returns, dec_hook=_from_json)
+            return msgspec.json.Decoder(returns, dec_hook=pydantic_value)
         except (NameError, TypeError) as error:
             raise SerializationError(f"A step cannot store the return type of {plain.__name__}: {error}.") from error
 
@@ -60,11 +58,7 @@ class Call:
         if code and "idempotency_key" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             kwargs = {"idempotency_key": key} | kwargs
         bound = functools.partial(self.function, *self.args, **kwargs)
-        if inspect.iscoroutinefunction(self._plain):
-            return await bound()
-        limiter = _limiter(asyncio.get_running_loop())
-        value = await anyio.to_thread.run_sync(bound, abandon_on_cancel=True, limiter=limiter)
-        return await value if inspect.isawaitable(value) else value
+        return await call_anywhere(bound, is_async=inspect.iscoroutinefunction(self._plain))
 
     def read(self, result: bytes) -> Any:
         """The first attempt gets its result from JSON too, so that no attempt sees what another could not."""
@@ -81,15 +75,3 @@ def _enclosed(function: Any) -> dict[str, Any]:
         with suppress(ValueError):  # not assigned yet
             names[name] = cell.cell_contents
     return names
-
-
-def _from_json(kind: type[Any], value: Any) -> Any:
-    if hasattr(kind, "model_validate"):
-        return kind.model_validate(value)
-    raise TypeError(f"{kind.__name__} cannot be read from JSON")
-
-
-@functools.lru_cache(maxsize=1)
-def _limiter(_: asyncio.AbstractEventLoop) -> anyio.CapacityLimiter:
-    """The default allows 40 threads, which a few slow steps would use up."""
-    return anyio.CapacityLimiter(_THREADS)

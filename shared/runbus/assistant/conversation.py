@@ -12,9 +12,8 @@ from runbus.assistant.calls import Calls, Equipment, Group
 from runbus.assistant.transcript import Transcript
 from runbus.assistant.waiting import Call, Kept, Pause, answered, given_up
 from runbus.errors import AgentError
+from runbus.models.compaction import BYTES_PER_TOKEN
 from runbus.protocol import JsonObject, RunFinished, SuccessOutcome, Tool, encode
-
-_BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ class Conversation:
         ]
         tokens = (answer.usage.input_tokens or 0) + (answer.usage.output_tokens or 0) if answer.usage else 0
         if calls and not tokens:  # a provider that reports no usage does not lift the budget
-            tokens = len(encode([instructions, tools, messages, answer.messages])) // _BYTES_PER_TOKEN
+            tokens = len(encode([instructions, tools, messages, answer.messages])) // BYTES_PER_TOKEN
         group = await self._calls.judge(calls) if calls and not self._overrun(calls, tokens) else None
         client_calls = [each.id for each in answer.tool_calls if each.name in theirs]
         return Turn(answer.messages, tokens, calls, client_calls, group)

@@ -71,4 +71,4 @@ class WorkerTools:
 
 def _line(run: Run) -> WorkerLine | None:
     broker = run.surroundings.broker
-    return WorkerLine(broker.connection, broker.namespace) if broker else None
+    return broker.workers if broker else None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from runbus.broker.asks import Asks
 from runbus.broker.calls import Calls
+from runbus.broker.channels import ChannelRecords
 from runbus.broker.chunks import Chunks
 from runbus.broker.connection import Connection
 from runbus.broker.control import Controls
@@ -19,9 +20,10 @@ from runbus.broker.registry import Registry
 from runbus.broker.requests import Requests
 from runbus.broker.results import Results
 from runbus.broker.settings import NatsSettings, StoreSettings
-from runbus.broker.streams import INPUTS, PAYLOADS, STORES, ensure_streams
+from runbus.broker.streams import INPUTS, PAYLOADS, STORES, THREADS, ensure_streams
 from runbus.broker.threads import Threads
-from runbus.lifecycle.keys import token
+from runbus.broker.workers import WorkerLine
+from runbus.lifecycle.keys import ThreadKey, token
 
 if TYPE_CHECKING:  # the client uses a Broker too, and should not load a web server for it
     from runbus.runtime.service import Service
@@ -46,12 +48,20 @@ class Broker:
         self.results = Results(jetstream, namespace)
         self.calls = Calls(jetstream, namespace)
         self.outbox = Outbox(jetstream, namespace)
+        self.channels = ChannelRecords(jetstream, namespace)
+        self.workers = WorkerLine(connection, namespace)
         self.asks = Asks(connection, namespace, self.payloads, patience)
         self.lookups = Lookups(self.log, self.threads, self.requests, self.controls)
         self.readers = Readers(connection, namespace, self.log, self.lookups)
 
     def subject(self, *words: str) -> str:
         return ".".join((self.namespace, *words))
+
+    async def erase_thread(self, key: ThreadKey) -> None:
+        """Its record goes last, since a second try finds the rest by it. Its runs must have been ended first."""
+        others = [store for store in STORES if "{thread}" in store.subjects and store is not THREADS]
+        for store in (*others, THREADS):
+            await self.jetstream.purge(store.stream(self.namespace), store.filter(self.namespace, *key))
 
     async def erase(self, owner: str) -> None:
         """Purge all that is stored under an owner. Their runs must have been ended first."""

@@ -6,6 +6,7 @@ lags. A lone broker has no such copies, and a direct get costs it a third as muc
 
 import asyncio
 import re
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -171,14 +172,23 @@ class JetStream:
             yield stored
             seq = stored.seq + 1
 
+    async def scan(self, stream: str, subject: str, seq: int = 1) -> AsyncIterator[tuple[int, Message]]:
+        """Page by page: for many messages."""
+        while page := await self.page(stream, subject, seq):
+            for found in page:
+                yield found
+            seq = page[-1][0] + 1
+
+    async def count(self, stream: str, subject: str) -> int:
+        """Only a consumer can count by a wildcard without listing every subject."""
+        name, pending = await self._make_consumer(stream, subject, 1)
+        self._delete_consumer(stream, name)
+        return pending
+
     async def page(self, stream: str, subject: str, seq: int = 1) -> list[tuple[int, Message]]:
         """Up to 2,000 messages or 2 MiB from `seq` on, with their sequences, through a consumer made for the moment."""
         inbox = self.connection.new_inbox()
-        name = inbox.replace(".", "-").removeprefix("_INBOX-")
-        start = {"deliver_policy": "by_start_sequence", "opt_start_seq": seq, "filter_subject": subject}
-        fleeting = {"ack_policy": "none", "mem_storage": True, "num_replicas": 1, "inactive_threshold": 10 * 10**9}
-        config = {"stream_name": stream, "config": {"name": name, **start, **fleeting}}
-        pending = (await self.call(f"CONSUMER.CREATE.{stream}.{name}.{subject}", config))["num_pending"]
+        name, pending = await self._make_consumer(stream, subject, seq)
         wanted, done = min(pending, _PAGE_MESSAGES), asyncio.Event()
         found: list[tuple[int, Message]] = []
 
@@ -199,7 +209,7 @@ class JetStream:
                         await done.wait()
         finally:
             unsubscribe()
-            self.connection.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=inbox)
+            self._delete_consumer(stream, name)
         if wanted and not found:
             raise Unavailable
         return found
@@ -213,6 +223,17 @@ class JetStream:
 
     async def purge(self, stream: str, subject: str, *, before: int = 0) -> None:
         await self.call(f"STREAM.PURGE.{stream}", {"filter": subject} | ({"seq": before} if before else {}))
+
+    async def _make_consumer(self, stream: str, subject: str, seq: int) -> tuple[str, int]:
+        """Returns its name, and how many messages it has to give."""
+        name = f"{self.connection.service}-{secrets.token_hex(8)}"
+        start = {"deliver_policy": "by_start_sequence", "opt_start_seq": seq, "filter_subject": subject}
+        fleeting = {"ack_policy": "none", "mem_storage": True, "num_replicas": 1, "inactive_threshold": 10 * 10**9}
+        config = {"stream_name": stream, "config": {"name": name, **start, **fleeting}}
+        return name, (await self.call(f"CONSUMER.CREATE.{stream}.{name}.{subject}", config))["num_pending"]
+
+    def _delete_consumer(self, stream: str, name: str) -> None:
+        self.connection.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=self.connection.new_inbox())
 
     async def _read(self, stream: str, query: bytes) -> Stored | None:
         if not (self.connection.is_clustered or stream in self._leaders_only):

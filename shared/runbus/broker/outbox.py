@@ -74,19 +74,12 @@ class Outbox:
 
     async def entries(self, shelf: Shelf, channel: str | None = None, owner: str = "") -> AsyncIterator[Entry]:
         """Oldest first."""
-        subject, seq = f"{self._shelf(shelf, channel)}.*.{token(owner) if owner else '*'}", 1
-        while page := await self._jetstream.page(self._letters, subject, seq):
-            for number, message in page:
-                yield Entry(number, formats.read(_letters, message.data))
-            seq = page[-1][0] + 1
+        subject = f"{self._shelf(shelf, channel)}.*.{token(owner) if owner else '*'}"
+        async for seq, message in self._jetstream.scan(self._letters, subject):
+            yield Entry(seq, formats.read(_letters, message.data))
 
     async def count_pending(self, channel: str) -> int:
-        """Only a consumer can count by a wildcard without listing every subject."""
-        name, subject = f"count-{secrets.token_hex(6)}", f"{self._shelf('pending', channel)}.*.*"
-        fleeting = {"ack_policy": "none", "mem_storage": True, "num_replicas": 1, "inactive_threshold": 10**9}
-        body = {"stream_name": self._letters, "config": {"name": name, "filter_subject": subject, **fleeting}}
-        info = await self._jetstream.call(f"CONSUMER.CREATE.{self._letters}.{name}.{subject}", body)
-        return int(info["num_pending"])
+        return await self._jetstream.count(self._letters, f"{self._shelf('pending', channel)}.*.*")
 
     async def fullness(self) -> float:
         info = await self._jetstream.info(self._letters)
@@ -140,6 +133,10 @@ class Outbox:
     def nudge(self, channel: str, why: Nudge) -> None:
         """Only a hint to whoever sends for the channel, who also looks unasked."""
         self._jetstream.connection.publish(f"{self._namespace}.nudge.{token(channel)}", why.encode())
+
+    async def publish(self, channel: str, data: bytes) -> None:
+        """By the public way in, which waits for room."""
+        await self._jetstream.store(f"{self._namespace}.send.{channel}", data)
 
     def arrivals(self, channel: str) -> AsyncIterator[Stored]:
         """What has been published to `send.<channel>` and is not in the outbox yet."""

@@ -3,7 +3,6 @@
 import msgspec
 from msgspec.structs import replace
 
-from runbus.broker.jetstream import JetStream
 from runbus.broker.outbound import Ending, Outbound
 from runbus.broker.outbox import Outbox
 from runbus.lifecycle.endings import error_of, interrupts_of
@@ -14,9 +13,7 @@ from runbus.protocol import JsonObject, check_depth
 _DEEPEST = 100
 
 
-async def send_reply(
-    jetstream: JetStream, namespace: str, request: RunRequest, request_id: str, ending: JsonObject, said: str
-) -> None:
+async def send_reply(outbox: Outbox, request: RunRequest, request_id: str, ending: JsonObject, said: str) -> None:
     """Store the message. `request_id` is the same if the run is settled twice, and `said` is the run's own text."""
     reply_to, identity = request.overrides.reply_to, request.identity
     error, questions = error_of(ending), interrupts_of(ending)
@@ -33,8 +30,7 @@ async def send_reply(
         thread_id=identity.thread_id,
         run=Ending(identity.run_id, status, ending.get("result"), error.to_dict() if error else None, questions),
     )
-    most = Outbox(jetstream, namespace).most_bytes
-    await jetstream.store(f"{namespace}.send.{reply_to.channel}", _fitted(message, most))
+    await outbox.publish(reply_to.channel, _fitted(message, outbox.most_bytes))
 
 
 def _fitted(message: Outbound, most: int) -> bytes:

@@ -53,10 +53,8 @@ class Results:
         """Matching entries with the time of each, oldest first."""
         subject = self._prefix + ".".join(token(word) if word else "*" for word in (agent, status, code, None))
         seq = await self._first_since(since) if since else 1
-        while page := await self._jetstream.page(self._stream, subject, seq):
-            for _, message in page:
-                yield Ticket.read(message.reply).stored_at, formats.read(_decoder, message.data)
-            seq = page[-1][0] + 1
+        async for _, message in self._jetstream.scan(self._stream, subject, seq):
+            yield Ticket.read(message.reply).stored_at, formats.read(_decoder, message.data)
 
     async def _first_since(self, since: float) -> int:
         state = (await self._jetstream.info(self._stream))["state"]

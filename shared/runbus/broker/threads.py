@@ -93,11 +93,11 @@ class Threads:
 
     async def heads(self, owner: str) -> AsyncIterator[Head]:
         """All of an owner's threads, oldest first."""
-        seq = 0
-        while page := await self._jetstream.page(self._stream, f"{self._prefix}{owner}.*", seq + 1):
-            for _, message in page:
-                yield formats.read(_record_decoder, message.data).head
-            seq = page[-1][0]
+        async for _, message in self._jetstream.scan(self._stream, f"{self._prefix}{owner}.*"):
+            yield formats.read(_record_decoder, message.data).head
+
+    async def has_any(self, owner: str) -> bool:
+        return await self._jetstream.next(self._stream, f"{self._prefix}{owner}.*") is not None
 
     async def newest(self, owner: str, limit: int, before: int | None) -> list[tuple[int, Head]]:
         """An owner's most recently changed threads with their sequences, from below sequence `before`."""

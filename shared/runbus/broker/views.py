@@ -8,6 +8,8 @@ from runbus.broker.asks import Ask, Question
 from runbus.lifecycle.status import Status
 from runbus.protocol import JsonObject
 
+PREFIX = "/api/v1"
+
 
 class Accepted(msgspec.Struct, frozen=True, rename="camel"):
     thread_id: str
@@ -56,6 +58,18 @@ class ThreadPage(msgspec.Struct, frozen=True, rename="camel"):
 class AgentView(msgspec.Struct, frozen=True, rename="camel"):
     name: str
     description: str
+
+
+class AgentList(msgspec.Struct, frozen=True):
+    agents: list[AgentView]
+
+
+class Session(msgspec.Struct, frozen=True, omit_defaults=True):
+    owner: str
+    kind: str
+    claims: dict[str, Any]
+    token: str | None = None
+    """A new guest's credentials, to keep and send from now on."""
 
 
 class AboutThread(Question, frozen=True):

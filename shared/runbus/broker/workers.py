@@ -51,9 +51,9 @@ class Report(msgspec.Struct, frozen=True):
 _decode_report = msgspec.json.Decoder(Report).decode
 
 
-def sender_name(worker: str) -> str:
-    """What a worker's `on_send` is found by, as if it were a tool. No tool's name has a colon."""
-    return f"send:{token(worker)}"
+def sender_name(worker: str, *, sends: bool = True) -> str:
+    """What a worker's `on_send`, or its lack of one, is found by as if it were a tool. No tool's name has a colon."""
+    return f"{'send' if sends else 'mute'}:{token(worker)}"
 
 
 class WorkerLine:
@@ -127,15 +127,14 @@ class WorkerLine:
         if subject:
             self.connection.publish(subject, msgspec.json.encode(answer))
 
-
-async def connected_workers(connection: Connection, namespace: str, seconds: float = 0.5) -> list[WorkerInfo]:
-    """The workers of every delivery replica that answers within `seconds`."""
-    answers: list[Message] = []
-    inbox = connection.expect(answers.append)
-    try:
-        connection.publish(f"{namespace}.workers", reply=inbox)
-        await asyncio.sleep(seconds)
-    finally:
-        connection.forget(inbox)
-    workers = (msgspec.json.decode(answer.data, type=WorkerInfo) for answer in answers if answer.data)
-    return sorted(workers, key=lambda worker: worker.name)
+    async def roll_call(self, seconds: float = 0.5) -> list[WorkerInfo]:
+        """The workers of every delivery replica that answers within `seconds`."""
+        answers: list[Message] = []
+        inbox = self.connection.expect(answers.append)
+        try:
+            self.connection.publish(f"{self._namespace}.workers", reply=inbox)
+            await asyncio.sleep(seconds)
+        finally:
+            self.connection.forget(inbox)
+        workers = (msgspec.json.decode(answer.data, type=WorkerInfo) for answer in answers if answer.data)
+        return sorted(workers, key=lambda worker: worker.name)

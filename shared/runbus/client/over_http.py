@@ -9,7 +9,7 @@ import httpx2
 import msgspec
 
 from runbus.broker.connection import Unavailable
-from runbus.broker.views import Accepted, AgentView, RunView, ThreadPage, ThreadView
+from runbus.broker.views import PREFIX, Accepted, AgentList, AgentView, RunView, Session, ThreadPage, ThreadView
 from runbus.client.outcome import Event
 from runbus.client.request import Request
 from runbus.errors import ConfigError, RequestError, RunbusError, error_from_dict, error_from_event
@@ -18,32 +18,21 @@ from runbus.runtime.secrets import redact
 
 T = TypeVar("T")
 
-_PREFIX = "/api/v1"
 _TIMEOUT = httpx2.Timeout(60, connect=5)  # a stream that misses four keep-alives is opened again
 _GATEWAY_TROUBLE = (429, 502, 503, 504)
-
-
-class _Session(msgspec.Struct):
-    owner: str
-    kind: str
-    token: str | None = None
-
-
-class _AgentList(msgspec.Struct):
-    agents: list[AgentView]
 
 
 class HttpTransport:
     def __init__(self, http: httpx2.AsyncClient, owner: str | None) -> None:
         self.owner, self._http = owner, http
-        self._where = redact(str(http.base_url)).removesuffix(f"{_PREFIX}/")
+        self._where = redact(str(http.base_url)).removesuffix(f"{PREFIX}/")
         self._names_owner = True
 
     @classmethod
     @asynccontextmanager
     async def open(cls, url: str, token: str | None, owner: str | None) -> AsyncIterator["HttpTransport"]:
         headers = {b"authorization": f"Bearer {token.strip()}".encode()} if token else {}
-        base, limits = url.rstrip("/").removesuffix(_PREFIX) + _PREFIX, httpx2.Limits(max_connections=None)
+        base, limits = url.rstrip("/").removesuffix(PREFIX) + PREFIX, httpx2.Limits(max_connections=None)
         try:
             http = httpx2.AsyncClient(base_url=base, headers=headers, timeout=_TIMEOUT, limits=limits)
         except httpx2.InvalidURL as error:
@@ -86,10 +75,10 @@ class HttpTransport:
             pass
 
     async def agents(self) -> list[AgentView]:
-        return (await self._fetch(_AgentList, "GET", "/agents", None)).agents
+        return (await self._fetch(AgentList, "GET", "/agents", None)).agents
 
     async def _sign_in(self) -> None:
-        session = await self._fetch(_Session, "GET", "/session", self.owner)
+        session = await self._fetch(Session, "GET", "/session", self.owner)
         if session.token:
             self._http.headers["authorization"] = f"Bearer {session.token}"
         if session.kind != "backend":

@@ -13,7 +13,7 @@ from runbus.protocol import JsonObject
 SUMMARY_FORMAT = 1
 _COMPACT_AT = 0.8
 _SHRINK_TO = 0.6
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 _IMAGE_TOKENS = 1000
 _TURN_TOKENS = 4
 _SMALLEST_CUT = 64
@@ -27,7 +27,7 @@ _SUMMARISE = (
 
 def tokens_in(prompt: Prompt) -> int:
     """An estimate. Where it is too low the provider refuses, and `Compactor.shrink` makes up for it."""
-    tools = len(msgspec.json.encode(prompt.tools)) // _BYTES_PER_TOKEN
+    tools = len(msgspec.json.encode(prompt.tools)) // BYTES_PER_TOKEN
     return _tokens(prompt.instructions) + tools + sum(map(_turn_tokens, prompt.turns))
 
 
@@ -148,7 +148,7 @@ class Compactor:
 
 
 def _tokens(text: str) -> int:
-    return (len(text) if text.isascii() else len(text.encode())) // _BYTES_PER_TOKEN
+    return (len(text) if text.isascii() else len(text.encode())) // BYTES_PER_TOKEN
 
 
 def _turn_tokens(turn: Turn) -> int:

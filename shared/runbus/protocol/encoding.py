@@ -100,6 +100,13 @@ def as_plain(value: Any) -> Any:
     return msgspec.json.decode(encode(value))
 
 
+def pydantic_value(kind: type[Any], value: Any) -> Any:
+    """A `dec_hook` with which msgspec reads pydantic's models too."""
+    if hasattr(kind, "model_validate"):
+        return kind.model_validate(value)
+    raise TypeError(f"{kind.__name__} cannot be read from JSON")
+
+
 def _refuse_non_finite(value: Any) -> None:
     plain = msgspec.to_builtins(value, enc_hook=_with_floats)
     try:

@@ -1,6 +1,5 @@
 """Reads a recorded stream, and judges it as a whole."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -58,10 +57,8 @@ def read_recording(data: bytes) -> list[Any]:
 
 
 def _decode_text(data: bytes) -> str:
-    # Windows PowerShell saves redirected output as UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))  # Windows PowerShell saves redirected output as UTF-16
     except UnicodeDecodeError as error:
         raise _unreadable(data.count(b"\n", 0, error.start) + 1, "is not UTF-8 text") from error
 

@@ -13,11 +13,11 @@ import msgspec
 from runbus.errors import ConfigError
 from runbus.protocol import JsonObject
 from runbus.runtime.logs import log
+from runbus.runtime.threads import call_anywhere
 from runbus.tools.arguments import is_blank, read_arguments, schema_for
 from runbus.tools.policy import Rule, deny, ruling
 from runbus.tools.spec import ToolContext, ToolSpec
 from runbus.tools.states import State
-from runbus.tools.tool import call_anywhere
 
 Gate = Literal["arguments", "state", "guard", "policy", "approval"]
 Decision = Literal["allow", "ask", "deny", "invalid"]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 import msgspec
 
 from runbus.protocol import JsonObject
+from runbus.protocol.encoding import pydantic_value
 from runbus.tools.spec import ToolContext
 
 _NOTE_FACTS = ("description", "gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
@@ -42,7 +43,7 @@ class Signature:
             for name, value in arguments.items()
             if value is not None or fields.get(name, {}).get("default", ...) is not None
         }
-        values = msgspec.convert(given, self._shape, strict=False, dec_hook=_pydantic_value)
+        values = msgspec.convert(given, self._shape, strict=False, dec_hook=pydantic_value)
         return msgspec.structs.asdict(values) | dict.fromkeys(self._context_names, context)
 
 
@@ -69,10 +70,6 @@ def _pydantic_schema(kind: type[Any]) -> JsonObject:
     if not hasattr(kind, "model_json_schema"):
         raise TypeError(f"{kind.__name__} has no JSON form")
     return _without_references(kind.model_json_schema())
-
-
-def _pydantic_value(kind: type[Any], value: Any) -> Any:
-    return kind.model_validate(value)
 
 
 def _without_references(schema: JsonObject) -> JsonObject:

@@ -7,12 +7,12 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import anyio
 import msgspec
 
 from runbus.errors import AgentError, ConfigError, PermissionDeniedError, SerializationError
 from runbus.protocol import JsonObject
 from runbus.runtime.logs import log
+from runbus.runtime.threads import call_anywhere
 from runbus.tools.outcome import Outcome, ToolError, failed, succeeded
 from runbus.tools.signature import Signature
 from runbus.tools.spec import Approver, Safety, ToolContext, ToolSpec
@@ -99,11 +99,3 @@ def by_name(tools: Iterable[Tool[..., Any]]) -> dict[str, Tool[..., Any]]:
         if named.setdefault(each.spec.name, each) is not each:
             raise ConfigError(f"There are two tools named {each.spec.name!r}.")
     return named
-
-
-async def call_anywhere(call: Callable[[], Any]) -> Any:
-    """A plain function gets a thread, with a limiter of its own so that slow ones keep no other waiting."""
-    if inspect.iscoroutinefunction(call):
-        return await call()
-    value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
-    return await value if inspect.isawaitable(value) else value

@@ -9,9 +9,9 @@ import msgspec
 from runbus.errors import DeliveryError
 from runbus.protocol import JsonObject
 from runbus.runtime.logs import log
+from runbus.runtime.threads import call_anywhere
 from runbus.tools import frames
 from runbus.tools.outcome import Failure
-from runbus.tools.tool import call_anywhere
 
 
 class OutboundMessage(msgspec.Struct, frozen=True, rename="camel"):

@@ -18,9 +18,9 @@ class WorkerChannel(Channel):
 
     async def send(self, letter: Letter, part: int) -> bool:
         if (found := await self._line.find(sender_name(self._worker))) is None:
+            if await self._line.find(sender_name(self._worker, sends=False)):
+                raise DeliveryError(f"The worker {self._worker} has no `on_send` handler.", code="NO_SEND_HANDLER")
             raise failed(f"No worker named {self._worker} is connected.", everyone=True)
-        if not msgspec.json.decode(found.spec):
-            raise DeliveryError(f"The worker {self._worker} has no `on_send` handler.", code="NO_SEND_HANDLER")
         report = await self._line.call(found, msgspec.json.encode(frames.Send(letter.payload(), self._timeout)))
         if report.kind != "result":
             raise failed(f"The worker {self._worker} went away.")

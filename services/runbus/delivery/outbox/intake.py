@@ -5,7 +5,6 @@ import asyncio
 from msgspec.structs import replace
 
 from runbus.broker.broker import Broker
-from runbus.broker.channels import ChannelRecords
 from runbus.broker.jetstream import Stored, StoreFull
 from runbus.broker.outbox import Entry
 from runbus.delivery.outbox.metrics import count_given_up
@@ -20,7 +19,7 @@ async def check_room(broker: Broker, channel: str, *, is_declared: bool = True) 
     """Once the outbox is crowded, only the channels that keep up may add to it."""
     if (fullness := await broker.outbox.fullness()) < _CROWDED:
         return
-    _, state = await ChannelRecords(broker.jetstream, broker.namespace).read(channel)
+    _, state = await broker.channels.read(channel)
     if fullness >= _FULL or state.waiting > _SMALL_BACKLOG or not is_declared:
         raise StoreFull(f"The outbox has no room for more messages to {channel}. Try again later.")
 

@@ -11,9 +11,8 @@ from contextlib import ExitStack
 import anyio
 from msgspec.structs import replace
 
-from runbus.broker.channels import ChannelRecords, ChannelState
+from runbus.broker.channels import ChannelState
 from runbus.broker.message import Message
-from runbus.broker.workers import WorkerLine
 from runbus.delivery.api import Desk
 from runbus.delivery.channels.channel import Channel
 from runbus.delivery.channels.settings import ChannelConfig, WebhookConfig, WhatsAppConfig, WorkerConfig
@@ -51,9 +50,8 @@ async def run_outbox(desk: Desk) -> None:
 async def _sweep(desk: Desk) -> None:
     """Give up the messages of channels that no replica has. During a rollout, another may have one that we lack."""
     broker = desk.broker
-    records = ChannelRecords(broker.jetstream, broker.namespace)
     for channel in set(await broker.outbox.channels_with_arrivals()) - desk.settings.channel_configs.keys():
-        if not await records.was_held_within(channel, _UNDECLARED_AFTER):
+        if not await broker.channels.was_held_within(channel, _UNDECLARED_AFTER):
             while await take_in(broker, channel, is_declared=False):
                 pass
 
@@ -61,7 +59,7 @@ async def _sweep(desk: Desk) -> None:
 class _Post:
     def __init__(self, desk: Desk, name: str, config: ChannelConfig) -> None:
         self._desk, self._broker, self._name, self._config = desk, desk.broker, name, config
-        self._records = ChannelRecords(desk.broker.jetstream, desk.broker.namespace)
+        self._records = desk.broker.channels
         self._stopping, self._me = desk.service.stopping, desk.broker.connection.id
         self._seq, self._state = 0, ChannelState(FORMAT)
         self._channel = self._open()
@@ -83,8 +81,7 @@ class _Post:
             case WhatsAppConfig():
                 return WhatsAppChannel(self._config, self._records)
             case WorkerConfig():
-                line = WorkerLine(self._broker.connection, self._broker.namespace)
-                return WorkerChannel(self._name, self._config, line)
+                return WorkerChannel(self._name, self._config, self._broker.workers)
 
     async def _take_over(self) -> bool:
         still_since = time.monotonic()

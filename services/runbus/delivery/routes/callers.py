@@ -1,26 +1,10 @@
 """Who a caller is, and what is offered to them."""
 
-from typing import Any
-
-import msgspec
-
-from runbus.broker.views import AgentView
+from runbus.broker.views import AgentList, AgentView, Session
 from runbus.delivery.access.identity import bearer
 from runbus.delivery.api import Call, Operation
 from runbus.lifecycle.keys import DEFAULT_OWNER
 from runbus.lifecycle.request import may_use
-
-
-class Session(msgspec.Struct, frozen=True, omit_defaults=True):
-    owner: str
-    kind: str
-    claims: dict[str, Any]
-    token: str | None = None
-    """A new guest's credentials, to keep and send from now on."""
-
-
-class AgentList(msgspec.Struct, frozen=True):
-    agents: list[AgentView]
 
 
 async def read_session(call: Call) -> Session:

@@ -39,7 +39,7 @@ class WorkerCalls:
         specs: dict[str, object] = {}
         if registration:
             specs = {spec.name: spec for spec in registration.tools}
-            specs[sender_name(registration.name)] = registration.sends
+            specs[sender_name(registration.name, sends=registration.sends)] = None
         self._offers = {
             name: self._line.offer(name, self._worker, msgspec.json.encode(spec)) for name, spec in specs.items()
         }

@@ -8,10 +8,11 @@ from typing import Any
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket
 
-from runbus.broker.workers import Order, Report, WorkerInfo, WorkerLine
+from runbus.broker.views import PREFIX
+from runbus.broker.workers import Order, Report, WorkerInfo
 from runbus.delivery import metrics
 from runbus.delivery.access.identity import bearer, is_one_of
-from runbus.delivery.api import PREFIX, Desk, refusal
+from runbus.delivery.api import Desk, refusal
 from runbus.delivery.workers.calls import CALLS, WORKERS
 from runbus.delivery.workers.session import Session
 from runbus.errors import AccessError, RunbusError, ServiceError
@@ -23,7 +24,7 @@ SOCKET_OPTIONS: dict[str, Any] = {"ws_ping_interval": 5.0, "ws_ping_timeout": 15
 
 class Hub:
     def __init__(self, desk: Desk) -> None:
-        self._desk, self._line = desk, WorkerLine(desk.broker.connection, desk.broker.namespace)
+        self._desk, self._line = desk, desk.broker.workers
         self._sessions: dict[str, Session] = {}
         self.route = WebSocketRoute(f"{PREFIX}/workers", self._serve)
         self._line.serve(self._on_order, self._registered)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import msgspec
 from starlette.responses import PlainTextResponse
 
-from runbus.broker.channels import ChannelRecords
 from runbus.broker.outbound import CHAT_THREAD, Chat, Outbound
 from runbus.delivery.access.identity import is_one_of
 from runbus.delivery.api import Call, Desk, Operation
@@ -114,7 +113,7 @@ class _Reception:
         broker, chat = self.desk.broker, Chat(self.channel, message.sender)
         if message.type in _SILENT:
             return INBOUND.labels(self.channel, "ignored").inc()
-        await ChannelRecords(broker.jetstream, broker.namespace).hear(chat, min(message.timestamp, time.time()))
+        await broker.channels.hear(chat, min(message.timestamp, time.time()))
         inbound = Inbound(self.desk, self.config.agent, chat, message.id)
         match content.get(message.type):
             case {"button_reply": {"id": str(button)}} if button.partition(":")[0] in (APPROVE, DENY):
