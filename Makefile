@@ -66,7 +66,7 @@ bench: testable redis
 	$(BIN)/python -m bench.headline
 
 bench-variants: testable
-	$(BIN)/python -m bench.headline --seconds 2 --first-level 400 --peers runbus "ag_ui models" "JWT and limits" "three nodes" "sync always"
+	$(BIN)/python -m bench.headline --seconds 2 --rounds 1 --first-level 400 --peers runbus "ag_ui models" "JWT and limits" "three nodes" "sync always"
 
 bench-wide: testable
 	$(BIN)/python -m bench.wide

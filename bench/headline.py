@@ -4,11 +4,13 @@ import argparse
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from pathlib import Path
 
 import jwt
@@ -62,32 +64,50 @@ def baseline(directory, name):
         yield [f"http://127.0.0.1:{port}/agent"], peers
 
 
-def measure(name, workload, options):
-    """Each workload gets a fresh server, with an empty store."""
+def measure(name, seconds, workload, *levels):
+    """Each measurement gets a fresh server, with an empty store."""
     with tempfile.TemporaryDirectory() as directory:
         peer = runbus(Path(directory), **VARIANTS[name]) if name in VARIANTS else baseline(Path(directory), name)
         with peer as (target, processes):
-            levels = ["--levels", *range(options.first_level, 3001, 100), "--repeats", 1] if workload == "paced" else []
-            pids = ["--pids", *(each.pid for each in processes)]
-            command = [sys.executable, HERE / "agui_load.py", *target, "-w", workload, "--seconds", options.seconds]
-            output = subprocess.run([*map(str, (*command, *pids, *levels))], capture_output=True, text=True)
+            command = [sys.executable, HERE / "agui_load.py", *target, "-w", workload, "--seconds", seconds]
+            command += ["--repeats", 1, "--pids", *(each.pid for each in processes)]
+            command += ["--levels", *levels] if levels else []
+            output = subprocess.run([*map(str, command)], capture_output=True, text=True)
     if output.returncode:
         sys.exit(f"{name} failed on {workload}: {output.stdout}{output.stderr}")
     print(f"{name}: {output.stdout.strip()}", file=sys.stderr)
     return json.loads(output.stdout)
 
 
-def figures(results, level):
-    at_level = [each for each in results.get("paced", {}).get("levels", ()) if each["clients"] == level]
-    return {
-        "burst events/s": results.get("burst", {}).get("events_per_s"),
-        "short runs/s": results.get("short", {}).get("runs_per_s"),
-        "first token p50, ms": results.get("first", {}).get("first_p50_ms"),
-        "paced capacity": results.get("paced", {}).get("capacity"),
-        "CPU µs per paced token": at_level[0]["server_cpu_us_per_event"] if at_level else None,
-    }
+def compare(options):
+    """Peers take turns in each round, because a shared machine's speed drifts by more than they differ."""
+
+    def medians(figure_of, *workload, rounds=options.rounds):
+        turns = [
+            [figure_of(measure(name, options.seconds, *workload)) for name in options.peers] for _ in range(rounds)
+        ]
+        return dict(zip(options.peers, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+    columns, level = {}, options.first_level
+    for workload, (column, member) in FIGURES.items():
+        if workload in options.workloads:
+            columns[column] = medians(itemgetter(member), workload)
+    if "paced" in options.workloads:
+        columns["paced capacity"] = medians(itemgetter("capacity"), "paced", *range(level, 3001, 100), rounds=1)
+        level = columns["paced capacity"].get("redis") or level
+        columns["CPU µs per paced token"] = medians(_cpu_per_token, "paced", level)
+    return columns, level
 
 
+def _cpu_per_token(result):
+    return result["levels"][0]["server_cpu_us_per_event"]
+
+
+FIGURES = {
+    "burst": ("burst events/s", "events_per_s"),
+    "short": ("short runs/s", "runs_per_s"),
+    "first": ("first token p50, ms", "first_p50_ms"),
+}
 TARGETS = [
     ("burst events/s", "direct", "at least", 3),
     ("burst events/s", "redis", "at least", 4),
@@ -106,22 +126,16 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=["burst", "short", "first", "paced"])
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--first-level", type=int, default=300, help="paced: where the climb starts")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure but paced capacity is their median")
     options = parser.parse_args()
-    results = {name: {} for name in options.peers}
-    for workload in options.workloads:  # peers take turns within a workload, so that they share the machine's mood
-        for name in options.peers:
-            results[name][workload] = measure(name, workload, options)
-
-    level = results.get("redis", {}).get("paced", {}).get("capacity") or options.first_level
-    table = {name: figures(each, level) for name, each in results.items()}
-    columns = list(figures({}, 0))
+    columns, level = compare(options)
     print(f"\n| | {' | '.join(columns)} |\n| --- |{' --: |' * len(columns)}")
-    for name, row in table.items():
-        cells = ["" if each is None else f"{each:,.2f}" if each < 10 else f"{each:,.0f}" for each in row.values()]
+    for name in options.peers:
+        cells = [f"{each[name]:,.{2 if each[name] < 10 else 0}f}" for each in columns.values()]
         print(f"| {name} | {' | '.join(cells)} |")
     print(f"\nCPU is that of all server processes, at {level} concurrent runs.\n")
     for column, other, sense, goal in TARGETS:
-        ours, theirs = (table.get(name, {}).get(column) for name in ("runbus", other))
+        ours, theirs = (columns.get(column, {}).get(name) for name in ("runbus", other))
         if ours is not None and theirs:
             met = ours / theirs >= goal if sense == "at least" else ours / theirs <= goal
             print(
