@@ -1,10 +1,11 @@
+import asyncio
 import json
 import signal
 
 import pytest
 
 from runbus.errors import AgentError
-from tests.stack import wait_until
+from tests.stack import Broker, Stack, bare, wait_until
 
 
 def fail(backend, agent, text, mended, code=None, **options):
@@ -132,3 +133,33 @@ def test_doctor_finds_nothing_wrong_with_a_healthy_stack(runbus, cli_stack, monk
     assert done.json["findings"][0]["fix"] == "The nearest is RUNBUS_LEASE."
     assert "lacks all of its streams" in runbus("doctor", "--namespace", "other").out
     assert "still has 1 live host" in runbus("agents", "remove", "echo").err
+
+
+def test_doctor_tells_a_full_store_that_stops_runs_from_one_that_does_not(offline, tmp_path):
+    async def fill(stream, subject):
+        async with bare(stack.nats_url) as nats:
+            cap = (await nats.jetstream.stream_info(stream)).config.max_bytes
+            for _ in range(17):
+                await nats.jetstream.publish(subject, b"x" * (cap // 20))
+
+    def findings_after_filling(store, subject):
+        asyncio.run(fill(f"RUNBUS_{store}", f"runbus.{subject}"))
+        findings = offline("doctor", "--json", "--nats-url", stack.nats_url).json["findings"]
+        return [(each["level"], each["message"]) for each in findings if each["check"] == "stores"]
+
+    with Stack(tmp_path, store_bytes="128MiB").start(hosts=0, deliveries=0) as stack:
+        assert [level for level, _ in findings_after_filling("INPUTS", "input.a.b.c")] == ["ok"]  # it drops its oldest
+        assert findings_after_filling("SENDS", "send.a") == [("warning", "RUNBUS_SENDS is 85% full.")]
+        refusing = "fault", "RUNBUS_PAYLOADS is 85% full, so new runs are refused."
+        assert refusing in findings_after_filling("PAYLOADS", "payload.a.b.c")
+
+
+def test_doctor_tells_a_broker_without_jetstream_from_an_absent_one(offline, tmp_path):
+    broker = Broker(tmp_path, jetstream_config="enabled: false")
+    try:
+        done = offline("doctor", "--json", "--nats-url", broker.wait_ready().url)
+    finally:
+        broker.kill()
+    last = done.json["findings"][-1]
+    assert (done.code, last["message"]) == (1, "The broker answers, but its JetStream does not.")
+    assert "`-js`" in last["fix"]

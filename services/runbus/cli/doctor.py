@@ -126,8 +126,9 @@ async def _stores(broker: Broker) -> AsyncIterator[Finding]:
                 raise
             missing.append(name)
             continue
-        shares[name] = share = info["state"]["bytes"] / max(info["config"]["max_bytes"], 1)
-        if share >= ADMISSION_SHARE and info["config"]["discard"] == "new":
+        can_fill = info["config"]["discard"] == "new"  # the others drop their oldest
+        shares[name] = share = info["state"]["bytes"] / max(info["config"]["max_bytes"], 1) if can_fill else 0
+        if share >= ADMISSION_SHARE:
             message = f"{name} is {share:.0%} full{', so new runs are refused' if store.needs_room else ''}."
             fix = "Raise store_bytes, or keep less: keep_events, keep_results and the agents' keep_threads."
             yield Finding("stores", "fault" if store.needs_room else "warning", message, fix)

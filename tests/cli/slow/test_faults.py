@@ -39,3 +39,14 @@ def test_doctor_names_each_fault_with_its_fix(offline, tmp_path, monkeypatch):
     troubles = {each["check"]: each for each in done.json["findings"] if each["level"] != "ok"}
     assert (done.code, troubles.keys()) == (1, {"settings", "verifier", "delivery", "agents"})
     assert "runbus agents remove hello" in troubles["agents"]["fix"]
+
+
+def test_doctor_names_the_node_whose_copies_are_offline(offline, tmp_path):
+    def warnings():
+        findings = offline("doctor", "--json", "--nats-url", stack.nats_url).json["findings"]
+        return [each["message"] for each in findings if (each["check"], each["level"]) == ("stores", "warning")]
+
+    with Stack(tmp_path, nodes=3).start(hosts=0, deliveries=0) as stack:
+        assert warnings() == []
+        stack.brokers[2].stop()
+        wait_until(lambda: "RUNBUS_LOG has no live copy on nats2." in warnings(), 60)
