@@ -29,10 +29,16 @@ async def refund(ctx: ToolContext) -> str:
     return f"refunded {ctx.owner}"
 
 
+@tool(safety="write")
+async def close_account() -> str:
+    """Close the account."""
+    return "closed"
+
+
 @tool(safety="write", approver="backend")
 async def wire() -> str:
     """Wire money."""
     return "wired"
 
 
-app.add("shop", Assistant("openai:m", tools=[refund, wire]))
+app.add("shop", Assistant("openai:m", tools=[refund, close_account, wire]))

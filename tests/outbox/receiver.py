@@ -72,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         data = json.dumps(body).encode()
         with suppress(OSError):
             self.send_response(post.status)
-            for name, value in {**headers, "content-length": len(data)}.items():
+            for name, value in {"content-length": len(data), **headers}.items():
                 self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(data)

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from itertools import pairwise
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
@@ -48,6 +49,29 @@ async def test_a_refusal_or_redirect_is_given_up_at_once_and_the_next_message_go
     error = (await reaches(http, refused, "dead"))["error"]
     assert error["code"] == "SEND_REJECTED" and str(status) in error["message"] and SECRET not in error["message"]
     assert [post.path for post in receiver.tried(to)] == ["/hook", "/hook"]
+
+
+@pytest.mark.parametrize("connection", ["close", "keep-alive"], ids=["cut", "stalled"])
+async def test_a_2xx_counts_as_sent_even_if_its_body_never_ends(http, receiver, to, connection):
+    receiver.script(to, (200, {"content-length": 1000, "connection": connection}, {}))
+    assert (await reaches(http, await send(http, to), "sent"))["attempts"] == len(receiver.tried(to)) == 1
+
+
+async def test_a_rejected_message_with_no_room_among_the_dead_is_backed_off_until_there_is(stack, http, receiver, to):
+    receiver.rules[to] = lambda _: 400
+    async with bare(stack.nats_url) as nats:
+        outbox = await nats.jetstream.stream_info("RUNBUS_OUTBOX")
+        room_for_one = outbox.config.evolve(max_bytes=outbox.state.bytes + 300_000)
+        await nats.jetstream.update_stream(room_for_one)
+        try:
+            message_id = await send(http, to, "x" * 200_000)
+            view = await reaches(http, message_id, "pending", attempts=4)
+        finally:
+            await nats.jetstream.update_stream(outbox.config)
+    assert view["error"]["code"] == "SEND_REJECTED" and view["nextAttemptAt"]
+    waits = [later.at - earlier.at for earlier, later in pairwise(receiver.tried(to)[:4])]
+    assert all(wait >= 0.74 * most for wait, most in zip(waits, [0.05, 0.1, 0.2], strict=True))
+    await reaches(http, message_id, "dead")
 
 
 async def test_a_destination_that_hangs_is_timed_out_and_tried_again(http, receiver, to):

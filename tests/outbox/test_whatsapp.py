@@ -111,6 +111,17 @@ async def test_an_approval_is_a_pair_of_buttons_that_work_once_and_for_one_perso
     assert sum(outcome in (each or "") for each in await said_on(http, f"channel:shop:{to[1:]}")) == 1
 
 
+async def test_of_two_approvals_only_the_first_is_shown_and_its_tap_approves_no_other(deliver, http, receiver, to):
+    await deliver(text(to, do("refund", "close_account")), channel="shop")
+    question, *_ = await eventually(lambda: receiver.taken(to))
+    assert question["interactive"]["body"]["text"] == "Allow refund with {}?"
+    await deliver(tap(to, question["interactive"]["action"]["buttons"][0]), channel="shop")
+    await eventually(lambda: "Done." in bodies(receiver, to))
+    assert [each["type"] for each in receiver.taken(to)] == ["interactive", "text"]
+    *_, refunded, closed, _ = await said_on(http, f"channel:shop:{to[1:]}")
+    assert "refunded" in refunded and "close_account was not run" in closed
+
+
 async def test_an_approval_that_is_the_businesss_has_no_buttons(deliver, receiver, to):
     await deliver(text(to, do("wire")), channel="shop")
     assert "business's approval" in (await eventually(lambda: bodies(receiver, to)))[0]
