@@ -91,3 +91,28 @@ async def test_an_outage_is_borne_only_as_long_as_patience_says():
     async with serving(("503", "text/html", "")) as (url, _), Client(url, patience=0) as client:
         with pytest.raises(ServiceError, match="status 503"):
             await client.wait("t", "r")
+
+
+def refusal():
+    error = ServiceError("No verifier answers.", code="UNAVAILABLE")
+    return "503", "application/json", json.dumps({"error": error.to_dict()})
+
+
+async def test_a_read_waits_out_unavailable_until_its_patience_is_spent():
+    listing = "200", "application/json", '{"agents": []}'
+    answers = refusal(), refusal(), listing, refusal(), stream((0, FINISHED))
+    async with serving(*answers) as (url, _), Client(url) as client:
+        assert await client.agents() == []
+        assert (await client.wait("t", "r")).status == "finished"
+    async with serving(*[refusal()] * 6, listing) as (url, asked), Client(url, patience=0.1) as client:
+        with pytest.raises(ServiceError, match="No verifier answers"):
+            await client.agents()
+        assert len(asked[1:]) >= 2
+
+
+@pytest.mark.parametrize("method", ["start", "run"])
+async def test_a_run_request_that_is_refused_as_unavailable_is_not_sent_again(method):
+    async with serving(*[refusal()] * 10) as (url, asked), Client(url, patience=1) as client:
+        with pytest.raises(ServiceError, match="No verifier answers"):
+            await getattr(client, method)("echo", "Hi")
+        assert len(asked[1:]) == 1

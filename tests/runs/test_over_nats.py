@@ -1,11 +1,15 @@
+import asyncio
 import hashlib
 import json
 import random
 import subprocess
 import sys
+from contextlib import asynccontextmanager, closing, suppress
+from urllib.parse import urlsplit
 
 import pytest
 
+from runbus.client import Client
 from tests.stack import eventually, request_body, text_of
 from tests.stack.processes import ROOT
 
@@ -71,6 +75,44 @@ async def test_a_reused_run_id_is_refused_without_disturbing_the_run_that_has_it
     await nats.submit("echo", body := request_body("first"))
     assert (await nats.submit("echo", body | {"messages": []}))["error"]["code"] == "RUN_CONFLICT"
     assert text_of(await nats.events(body)) == "You said: first"
+
+
+@asynccontextmanager
+async def losing_an_ack(url):
+    """A way to the broker that loses the ack of the first run request. Gives its URL, and the acks that came."""
+    broker, acks, relays = urlsplit(url), [], []
+
+    async def carry(reader, writer):
+        with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
+            while line := await reader.readline():
+                has_body = line.startswith((b"PUB ", b"HPUB ", b"MSG ", b"HMSG "))
+                body = await reader.readexactly(int(line.split()[-1]) + 2) if has_body else b""
+                if body.startswith(b'{"stream":"RUNBUS_REQUESTS"'):
+                    acks.append(body)
+                    if len(acks) == 1:
+                        continue
+                writer.write(line + body)
+
+    async def relay(from_client, to_client):
+        relays.append(asyncio.current_task())
+        from_broker, to_broker = await asyncio.open_connection(broker.hostname, broker.port)
+        await asyncio.gather(carry(from_client, to_broker), carry(from_broker, to_client))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        yield f"nats://127.0.0.1:{server.sockets[0].getsockname()[1]}", acks
+        await asyncio.gather(*relays)
+
+
+async def test_a_large_request_that_is_sent_again_for_a_lost_ack_runs_once_and_whole(stack, http, gate):
+    await http.start("hold", ahead := request_body(props={"gate": str(gate)}))  # so that its chunks are read later
+    text = " ".join(map(str, range(200_000)))
+    async with losing_an_ack(stack.nats_url) as (url, acks), Client(url) as client:
+        run = await client.start("inspect", text, thread_id=ahead["threadId"], on_busy="enqueue")
+        assert len(acks) >= 2
+        await http.run("inspect")  # an agent's requests are handed out in order, so a second copy has been by now
+        gate.touch()
+        assert (await client.wait(run.thread_id, run.run_id)).result["saw"][-1] == text
+    assert len(stack.journal(run.run_id)) == 1
 
 
 async def test_a_reply_subject_cannot_make_the_verifier_write_to_a_store(nats):
