@@ -155,6 +155,15 @@ async def test_writes_keep_their_order_and_each_has_its_own_answer(shop, ran):
     assert (ran, codes(done.events)) == (["look", "mail", ("A2", 6)], ["PERMISSION_DENIED", "OK", "OK"])
 
 
+@pytest.mark.parametrize("says_so", [True, False], ids=["cancelled", "unanswered"])
+async def test_moving_on_from_an_approval_drops_the_write_that_waited_behind_it(shop, ran, provider, says_so):
+    asked = await run_agent(shop(), do(REFUND, "mail"))
+    resume = [{"interruptId": asked.interrupts[0]["id"], "status": "cancelled"}] if says_so else []
+    moved_on = await run_agent(shop(), "Never mind", after=asked, resume=resume)
+    assert (ran, moved_on.text) == ([], "Done.")
+    assert "mail was not run" in told(provider.requests[-1])[1]["error"]["message"]
+
+
 async def test_only_a_backend_gives_a_backends_approval_and_the_tool_still_sees_the_user(shop, ran):
     asked = await run_agent(shop(), do("credit"), claims={"plan": "gold"})
     again = await run_agent(shop(), after=asked, resume=answering(asked.interrupts), claims={"plan": "gold"})

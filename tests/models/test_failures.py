@@ -157,6 +157,14 @@ async def test_a_refused_request_opens_no_breaker(provider, spare):
     assert [(await ask(model)).text for _ in range(2)] == ["From the spare.", "Still here."]
 
 
+@pytest.mark.parametrize("status", [400, 422])
+@pytest.mark.parametrize("quoted", ["overloaded", "rate limit", "invalid api key"])
+async def test_a_refusal_that_quotes_one_users_words_takes_the_model_from_nobody_else(provider, spare, status, quoted):
+    provider.script(failure(status, f"Unexpected value: '{quoted}'."), Say("Still here."))
+    model = with_fallback(spare, retries=0)
+    assert [(await ask(model, said)).text for said in (quoted, "Hi")] == ["From the spare.", "Still here."]
+
+
 async def test_filtered_content_is_not_taken_to_another_model(provider, spare):
     provider.script(Say("Well", finish="content_filter"))
     assert (await ask(with_fallback(spare))).error.code == "CONTENT_FILTERED"
