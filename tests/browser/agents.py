@@ -43,4 +43,10 @@ async def cancel_order(order_id: int, note: str) -> str:
     return f"Cancelled {order_id}."
 
 
-app.add("support", Assistant("openai:m", tools=[cancel_order], retries=1))
+@tool(safety="write", approver="backend")
+async def credit(cents: int) -> str:
+    """Credit the customer's account."""
+    return f"Credited {cents}."
+
+
+app.add("support", Assistant("openai:m", tools=[cancel_order, credit], retries=1))

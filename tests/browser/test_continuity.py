@@ -1,9 +1,12 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.chatting import counted
 from tests.models.fake_provider import failure
-from tests.stack import wait_until
+from tests.stack import bare, eventually, wait_until
 
 
 @pytest.mark.parametrize("agent", ["tokens", "strict"])
@@ -100,6 +103,36 @@ def test_ten_reconnects_end_in_a_retry_that_finds_the_same_run(chat, stack):
     expect(chat.answers).to_have_text([counted(3)])
     expect(chat.said).to_have_text(["Count"])
     assert len(stack.journal(runs[0])) == 1
+
+
+def test_a_retry_that_finds_the_runs_events_expired_shows_its_answer_from_the_thread(chat, stack):
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    async def expire(run_id):
+        async with bare(stack.nats_url) as nats:
+
+            async def is_settled():
+                return not await nats.stored("RUNBUS_REQUESTS", "runbus.run.tokens")
+
+            await eventually(is_settled)
+            await nats.jetstream.purge_stream("RUNBUS_LOG", subject=f"runbus.log.*.*.{run_id}")
+
+    chat.open("tokens", script="chat.options = {reconnects: 0}", count=3).wait_idle()
+    chat.page.route("**/agents/tokens", lose_the_answer, times=1)
+    with chat.page.expect_request("**/agents/tokens") as request:
+        chat.say("Count")
+    expect(chat.failure).to_contain_text("Connection lost")
+    with ThreadPoolExecutor() as apart:  # Playwright has this thread's event loop
+        apart.submit(asyncio.run, expire(run_id := request.value.post_data_json["runId"])).result()
+    with chat.page.expect_response("**/agents/tokens") as response:
+        chat.button("Retry").click()
+    assert response.value.status == 410
+    expect(chat.answers).to_have_text([counted(3)])
+    expect(chat.said).to_have_text(["Count"])
+    expect(chat.failure).to_have_count(0)
+    assert len(stack.journal(run_id)) == 1
 
 
 def test_a_message_that_never_arrived_is_back_in_the_input_after_a_reload(chat):

@@ -1,3 +1,6 @@
+import hashlib
+
+import jwt
 import pytest
 from playwright.sync_api import expect
 
@@ -68,6 +71,24 @@ def test_the_pages_own_key_is_checked_again_on_focus(chat):
 def test_an_expired_token_is_refreshed_unseen(chat, stack):
     old, new = stack.token("ana", -100), stack.token("ana")
     chat.open("echo", script=f"chat.token = async ({{refresh}}) => refresh ? '{new}' : '{old}'").say("Hi")
+    expect(chat.answers).to_have_text(["You said: Hi"])
+
+
+def test_a_guest_whose_token_has_expired_becomes_a_new_guest_and_stays_that_one(chat, stack):
+    def kept():
+        return chat.page.evaluate("name => JSON.parse(localStorage[name])", name)
+
+    chat.open("echo").wait_idle()
+    [name] = chat.page.evaluate("Object.keys(localStorage).filter((name) => name.endsWith(':guest'))")
+    key = hashlib.sha256(b"runbus guest\0" + stack.settings["secret_key"].encode()).digest()
+    old = jwt.decode(kept(), key, ["HS256"])
+    expired = jwt.encode(old | {"exp": 1}, key, headers=jwt.get_unverified_header(kept()))
+    chat.page.evaluate("([name, token]) => { localStorage[name] = JSON.stringify(token) }", [name, expired])
+    chat.page.reload()
+    chat.say("Hi")
+    expect(chat.answers).to_have_text(["You said: Hi"])
+    assert jwt.decode(kept(), key, ["HS256"])["sub"] != old["sub"]
+    chat.page.reload()
     expect(chat.answers).to_have_text(["You said: Hi"])
 
 

@@ -33,6 +33,19 @@ def test_an_approval_shows_the_exact_arguments_and_outlives_a_reload(chat, provi
     assert ("Cancelled 9007199254740993." in provider.requests[-1].text) == (choice == "Approve")
 
 
+def test_an_approval_that_is_the_businesss_can_only_be_withdrawn(chat, provider):
+    provider.script(Say(calls=[("c1", "credit", '{"cents": 500}')]), Say("As you wish."))
+    chat.open("support").say("Credit me")
+    expect(chat.question).to_be_visible()
+    assert chat.question.get_by_role("button").all_inner_texts() == ["Withdraw"]
+    expect(chat.question).to_contain_text("Waiting for approval by the business")
+    expect(chat.question.locator("pre")).to_have_text('{ "cents": 500 }')
+    chat.button("Withdraw").click()
+    expect(chat.answers).to_have_text(["As you wish."])
+    expect(chat.question).to_have_count(0)
+    assert "credit was not run" in provider.requests[-1].text
+
+
 def test_retry_after_an_approved_call_keeps_its_result(chat, provider):
     provider.script(Say(calls=[("c1", "cancel_order", ARGUMENTS)]), failure(503))
     chat.open("support").say("Cancel it")
