@@ -51,6 +51,47 @@ async def test_active_and_queued_runs_are_counted_across_replicas_and_freed_when
         await eventually(accepted)
 
 
+@pytest.fixture
+def unhurried(stack):
+    """Two more replicas, on which a user meets no limit but `max_user_runs`."""
+    replicas = [stack.add("delivery", user_runs_per_minute=100_000, max_user_readers=100) for _ in range(2)]
+    try:
+        yield [each.wait_ready().url for each in replicas]
+    finally:
+        for each in replicas:
+            each.kill()
+
+
+async def test_racing_starts_never_pass_a_users_limit_and_ended_or_refused_ones_keep_no_place(unhurried):
+    async def race(callers, **members):
+        """The requests that were not held back by the limit, with their responses."""
+        posts = [(caller, request_body(**members)) for caller in callers * 8]
+        responses = await asyncio.gather(*(caller.post("/agents/hold/runs", json=body) for caller, body in posts))
+        assert all(limit_of(each) == "max_user_runs" for each in responses if each.status_code == 429)
+        return [(body, each) for (_, body), each in zip(posts, responses, strict=True) if each.status_code != 429]
+
+    async def take_every_place_and_leave(callers):
+        started = []
+
+        async def is_full():
+            started.extend(await race(callers))
+            return len(started) >= 3
+
+        await eventually(is_full, 15)  # sooner than a forgotten reservation lapses
+        started += await race([here, there])
+        assert [response.status_code for _, response in started] == [202] * 3
+        for body, _ in started:
+            await here.cancel(body)
+            await here.events(body)
+
+    credential, unasked = token(), [{"interruptId": "never-asked", "status": "cancelled"}]
+    async with Caller(unhurried[0], credential) as here, Caller(unhurried[1], credential) as there:
+        for callers in ([here, there], [here], [there], [here, there]):
+            await take_every_place_and_leave(callers)
+            refused = await eventually(lambda: race([here, there], resume=unasked), 15)
+            assert {code_of(response)[1] for _, response in refused} == {"INVALID_RESUME"}
+
+
 async def test_guests_cannot_dodge_their_limits_with_new_identities(stack):
     async def guest_at(address):
         async with Caller(stack.url) as nobody:
