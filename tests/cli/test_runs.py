@@ -1,7 +1,8 @@
 import json
 import signal
+import subprocess
 
-from tests.cli.shell import wait_for_output
+from tests.cli.shell import COMMAND, wait_for_output
 
 
 def test_a_pipe_gets_the_answer_alone_and_the_rest_goes_to_standard_error(runbus):
@@ -114,3 +115,12 @@ def test_a_minted_token_is_accepted_over_http(runbus, cli_stack):
     assert (result["owner"], result["claims"]["role"], result["claims"]["level"]) == ("ana", "staff", 3)
     assert "staff" in runbus("agents", *http).out
     assert runbus("agents", "--url", cli_stack.url).err.startswith("AUTH_REQUIRED")
+
+
+def test_a_closed_pipe_ends_the_command_even_if_the_run_is_quiet(runbus):
+    with subprocess.Popen([*COMMAND, "run", "hold", "Hi", "--json"], stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+        try:
+            assert process.wait(30) == 141
+        finally:
+            process.kill()

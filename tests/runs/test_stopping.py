@@ -158,3 +158,14 @@ async def test_concurrency_holds_over_both_hosts_and_its_slots_come_back(stack, 
         await http.events(bodies[running[0]])
         await eventually(lambda: running[0] not in active())  # noqa: B023
     await asyncio.gather(*map(http.events, bodies))
+
+
+async def test_a_reader_that_leaves_with_a_second_request_on_its_socket_is_missed_too(stack, http):
+    data = json.dumps(body := request_body()).encode()
+    answer, socket = await asyncio.open_connection("127.0.0.1", stack.all("delivery")[0].port)
+    socket.write(b"POST /api/v1/agents/hold HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+    await answer.readuntil(b"TOOL_CALL_ARGS")
+    socket.write(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+    socket.close()
+    await eventually(lambda: words(stack, body) == ["start", "aborted:DISCONNECTED"])
+    await eventually(lambda: stack.metric("runbus_readers") == 0)

@@ -21,7 +21,7 @@ PIECES = [b"", b"\r\n", b"MSG a 1 2\r\n", b"PING\r\n", b"\xff\x00", b"x" * 300]
 def sent_by_a_broker(chance):
     if chance.random() < 0.2:
         return (line := chance.choice(LINES)), line
-    subject, reply = chance.choice(["a.b", "7", "é.\x0c"]), chance.choice(["", "_INBOX.1", "12"])
+    subject, reply = chance.choice(["a.b", "7", "é\r.\x0c"]), chance.choice(["", "_INBOX.1", "12"])
     data, sid = b"".join(chance.choices(PIECES, k=chance.randrange(4))), chance.randrange(1000)
     headers = chance.choice([b"", b"NATS/1.0 503\r\n\r\n", encode_headers({"A": "1 2"})])
     sizes = [len(headers), len(headers + data)] if headers else [len(data)]
@@ -84,6 +84,15 @@ async def test_a_read_gives_the_same_directly_and_from_the_leader(broker, jetstr
     assert (broker.monitor("jsz")["api"]["total"] == calls) is direct
     with pytest.raises(Refusal):
         await jetstream.get("MISSING", 1)
+
+
+async def test_a_messages_time_is_the_same_either_way_since_ids_derive_from_it(jetstream):
+    await jetstream.call("STREAM.CREATE.S", {"name": "S", "subjects": ["s"], "allow_direct": True})
+    for _ in range(30):
+        await jetstream.store("s", b"")
+    direct = [each.time async for each in jetstream.walk("S", "s")]
+    jetstream.connection.is_clustered = True
+    assert [each.time async for each in jetstream.walk("S", "s")] == direct
 
 
 async def test_each_request_to_a_frozen_broker_gives_up_at_its_own_time(broker, jetstream):

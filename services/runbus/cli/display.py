@@ -11,7 +11,7 @@ from runbus.cli import terminal
 from runbus.cli.terminal import as_json, note, one_line, show
 from runbus.client import Event
 from runbus.client.outcome import Speech
-from runbus.errors import RunbusError
+from runbus.errors import RunbusError, sole_cause
 
 _encode = msgspec.json.Encoder().encode
 
@@ -23,25 +23,23 @@ class Display:
         self._calls: dict[str, list[str]] = {}
         self._mid_line = self._spoke = False
         self._unprinted: list[str] = []
-        self._printing: asyncio.Task[None] | None = None
+        self._printer = asyncio.TaskGroup()
 
     async def follow(self, events: AsyncGenerator[Event, None]) -> Event | RunbusError | None:
         """Show a run. Returns its ending, or its error if it has one; a failure to read it is raised."""
         last = None
         try:
-            async with aclosing(events):
+            async with self._printer, aclosing(events):
                 async for last in events:
                     self.began = True
                     self._print(f"{_encode(last).decode()}\n") if self._json else self._show(last)
-        except RunbusError as error:
-            if last is None or not last.is_ending:
-                raise
+        except BaseExceptionGroup as group:
+            if not (isinstance(error := sole_cause(group), RunbusError) and last and last.is_ending):
+                raise error from None
             self._end_line()
             terminal.show_error(error)
             return error
         finally:
-            if self._printing and not self._printing.cancel():
-                self._printing.result()
             self._end_line()
         return last
 
@@ -100,10 +98,8 @@ class Display:
         async def flush() -> None:
             self._flush()
 
-        if self._printing and self._printing.done():
-            self._printing.result()  # raises if the pipe has closed
-            self._printing = None
-        self._printing = self._printing or asyncio.create_task(flush())
+        if not self._unprinted:
+            self._printer.create_task(flush())
         self._unprinted.append(text)
 
     def _flush(self) -> None:

@@ -1,5 +1,6 @@
 """Finds a command and runs it. Only the command that is asked for is imported, and the overview imports nothing."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -67,7 +68,8 @@ def _run(name: str, arguments: list[str]) -> int:
     from runbus.cli import terminal
     from runbus.errors import RunbusError
 
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app = App(name="runbus", version_flags=[], default_parameter=Parameter(negative=()))
         app.command(getattr(import_module(f"runbus.cli.{_MODULES[name]}"), name), name=name)

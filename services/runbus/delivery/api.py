@@ -136,12 +136,6 @@ def refusal(error: RunbusError) -> Response:
     return json_response({"error": error.to_dict()}, error.http_status, headers)
 
 
-def internal_error(problem: Exception) -> ServiceError:
-    reference = secrets.token_hex(5)
-    log.error("request.failed", reference=reference, exc_info=problem)
-    return ServiceError(f"Something went wrong. Reference: {reference}.", details={"reference": reference})
-
-
 @dataclass(eq=False)
 class _Endpoint:
     desk: Desk
@@ -217,7 +211,9 @@ class Api:
             error = RequestError(message, code="NOT_FOUND")
             error.http_status = problem.status_code
         else:
-            error = internal_error(problem)
+            reference = secrets.token_hex(5)
+            log.error("request.failed", reference=reference, exc_info=problem)
+            error = ServiceError(f"Something went wrong. Reference: {reference}.", details={"reference": reference})
         if not error.is_counted:
             agent = scope.get("path_params", {}).get("agent")
             count_error(metrics.SERVICE, agent if agent in self._desk.broker.registry.known else NO_AGENT, error.code)

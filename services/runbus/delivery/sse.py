@@ -10,7 +10,7 @@ from runbus.broker.connection import Unavailable
 from runbus.broker.control import Control
 from runbus.broker.reader import Page, Reader
 from runbus.delivery import metrics
-from runbus.delivery.api import Desk, internal_error
+from runbus.delivery.api import Desk
 from runbus.errors import RunbusError
 from runbus.lifecycle.request import Identity
 from runbus.lifecycle.status import Status
@@ -42,9 +42,10 @@ class EventStream:
         """`admission` is given where this request started the run. It may still be waiting for its answer."""
         self._desk, self._identity, self._reader = desk, identity, reader
         self._first, self._admission = first, admission
+        self._gone = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reader, relay, has_left = self._reader, None, False
+        reader, watcher, start = self._reader, None, self._desk.broker.connection.loop.create_task
         ids = (b"runbus-thread-id", self._identity.thread_id), (b"runbus-run-id", self._identity.run_id)
         metrics.READERS.inc()
         try:
@@ -54,18 +55,19 @@ class EventStream:
             self._first = None
             await send({"type": "http.response.body", "body": body, "more_body": not reader.ended})
             if not reader.ended:
+                watcher = start(self._notice_departure(receive))
                 # In a task of its own, or each record would resume every coroutine from the server down to here.
-                relay = self._desk.broker.connection.loop.create_task(self._relay(send))
-                while (await receive())["type"] != "http.disconnect":  # which also follows the response's end
-                    pass
-                has_left = not relay.done()
+                await start(self._relay(send))
+        except RunbusError as error:
+            # Too late for a status code. This event has no `id`, because it is this reader's and not the run's.
+            await send({"type": "http.response.body", "body": b"data: %b\n\n" % encode(error.to_event())})
         finally:
             metrics.READERS.dec()
-            if relay:
-                relay.cancel()
+            if watcher:
+                watcher.cancel()
             if self._admission:
                 self._admission.cancel()
-            self._close(has_left)
+            self._close()
 
     async def _relay(self, send: Send) -> None:
         reader, admission, keep_alive = self._reader, self._admission, self._desk.settings.keep_alive
@@ -73,29 +75,32 @@ class EventStream:
             admission.add_done_callback(lambda _: reader.alarm.ring())
         now = time.monotonic()
         quiet_until = now + keep_alive
-        try:
-            while not reader.ended:
-                if admission and admission.done():
-                    admission.result()  # raises a refusal that came late
-                    admission = None
+        while not (reader.ended or self._gone):
+            if admission and admission.done():
+                admission.result()  # raises a refusal that came late
+                admission = None
+            try:
+                page = await reader.read(quiet_until - now)
+            except Unavailable:
+                page = None  # the run is paused with the broker, and so is its reader
+            now = time.monotonic()
+            if page or reader.ended or now >= quiet_until:
+                body, quiet_until = frames(page) if page else _KEEP_ALIVE, now + keep_alive
                 try:
-                    page = await reader.read(quiet_until - now)
-                except Unavailable:
-                    page = None  # the run is paused with the broker, and so is its reader
-                now = time.monotonic()
-                if page or reader.ended or now >= quiet_until:
-                    body = frames(page) if page else _KEEP_ALIVE
                     await send({"type": "http.response.body", "body": body, "more_body": not reader.ended})
-                    quiet_until = now + keep_alive
-        except Exception as problem:
-            # Too late for a status code. This event has no `id`, because it is this reader's and not the run's.
-            error = problem if isinstance(problem, RunbusError) else internal_error(problem)
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % encode(error.to_event())})
+                except RuntimeError:  # the socket has closed, and uvicorn told only a request that came behind ours
+                    self._gone = True
 
-    def _close(self, has_left: bool) -> None:
+    async def _notice_departure(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._gone = True
+        self._reader.alarm.ring()
+
+    def _close(self) -> None:
         reader, broker = self._reader, self._desk.broker
         broker.readers.close(reader)
         is_streaming_run = self._admission is not None if reader.streaming is None else reader.streaming
-        if has_left and is_streaming_run and not reader.ended and not broker.readers.is_read(reader.key):
+        if self._gone and is_streaming_run and not reader.ended and not broker.readers.is_read(reader.key):
             metrics.DISCONNECTS.inc()
             self._desk.tasks.start(broker.controls.send(reader.key, Control("disconnect")))

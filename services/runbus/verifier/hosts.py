@@ -34,8 +34,8 @@ class OpenOffer:
         self._claimed: asyncio.Future[bool] = hosts.loop.create_future()
         self._made_at, self._spent = time.monotonic(), False
 
-    def lapse_if_late(self, now: float) -> None:
-        if not self._claimed.done() and now - self._made_at > _OFFER_TIMEOUT:
+    def lapse_if_before(self, moment: float) -> None:
+        if not self._claimed.done() and self._made_at <= moment:
             self._host.room = 0  # until it speaks again
             self.hear(claimed=False)
 
@@ -80,10 +80,10 @@ class Hosts:
         for name in [name for name, host in self._hosts.items() if self._listened_until - host.heard_at > 600]:
             del self._hosts[name]
 
-    def lapse_offers(self) -> None:
-        now = time.monotonic()
+    def lapse_offers(self, patience: float = _OFFER_TIMEOUT) -> None:
+        moment = time.monotonic() - patience
         for offer in self._offers.values():
-            offer.lapse_if_late(now)
+            offer.lapse_if_before(moment)
 
     def is_lost(self, name: str) -> bool:
         """Only silence that we were there to hear counts, so a broker outage or our own pause loses no host."""

@@ -77,5 +77,6 @@ async def serve(service: Service, settings: VerifierSettings) -> None:
             group.cancel_scope.cancel()
         for unsubscribe in listeners:
             unsubscribe()
+        hosts.lapse_offers(patience=0)  # nothing else would, now that the watch has stopped
         await tasks.finish(_DRAIN_SECONDS)
         watcher.hand_over()

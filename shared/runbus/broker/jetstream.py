@@ -7,6 +7,7 @@ lags. A lone broker has no such copies, and a direct get costs it a third as muc
 import asyncio
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -25,6 +26,7 @@ _STORE_FAILED, _SERVER_FULL, _ACCOUNT_FULL = 10077, 10023, 10002
 NO_STREAM, NO_CONSUMER = 10059, 10014
 _EXPECTING = encode_headers({"Nats-Expected-Last-Subject-Sequence": "%d"})
 _DIRECT_FACTS = re.compile(rb"\nNats-Subject: (.+)\r\nNats-Sequence: (\d+)\r\nNats-Time-Stamp: (.+Z)\r\n\r\n\Z")
+_LEADER_SECONDS = 600
 _PAGE_MESSAGES, _PAGE_BYTES = 2000, 2 * 1024 * 1024
 
 
@@ -100,7 +102,7 @@ def _checked(message: Message) -> _Answer:
 
 def _read_directly(message: Message) -> Stored | None:
     if facts := _DIRECT_FACTS.search(message.headers):  # the broker's own come after any that were stored
-        subject, at = facts[1].decode(errors="replace"), datetime.fromisoformat(facts[3].decode())
+        subject, at = facts[1].decode(errors="replace"), msgspec.convert(facts[3].decode(), datetime)
         return Stored(subject, int(facts[2]), at, message.data, message.headers)
     if message.status == 404:
         return None
@@ -112,8 +114,8 @@ class JetStream:
 
     def __init__(self, connection: Connection, patience: float) -> None:
         self.connection, self.patience = connection, patience
-        self._leaders_only: set[str] = set()
-        connection.on_reconnect.append(self._leaders_only.clear)
+        self._leaders_only_until: dict[str, float] = {}
+        connection.on_reconnect.append(self._leaders_only_until.clear)
 
     async def call(
         self, action: str, body: Mapping[str, Any] | None = None, *, patience: float | None = None
@@ -236,11 +238,11 @@ class JetStream:
         self.connection.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=self.connection.new_inbox())
 
     async def _read(self, stream: str, query: bytes) -> Stored | None:
-        if not (self.connection.is_clustered or stream in self._leaders_only):
+        if not self.connection.is_clustered and time.monotonic() >= self._leaders_only_until.get(stream, 0):
             try:
                 return _read_directly(await self.connection.request(f"$JS.API.DIRECT.GET.{stream}", query))
             except Unavailable:  # the stream, or our NATS user, may not allow it
-                self._leaders_only.add(stream)
+                self._leaders_only_until[stream] = time.monotonic() + _LEADER_SECONDS
         return (await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
 
     async def _ask(self, subject: str, data: bytes, headers: bytes = b"", wait_for_room: bool = True) -> _Answer:

@@ -8,7 +8,7 @@ import msgspec
 NO_RESPONDERS = 503
 
 # MSG <subject> <sid> [reply] <size>, and HMSG with the headers' size before the whole one.
-_HEAD = re.compile(rb"(H)?MSG ([^ \r\n]+) (\d+) +(?:([^ \r\n]+) +)?(?(1)(\d+) +)(\d+)\r\n")
+_HEAD = re.compile(rb"(H)?MSG ([^ \n]+) (\d+) +(?:([^ \n]+) +)?(?(1)(\d+) +)(\d+)\r\n")
 
 
 class Message(msgspec.Struct, gc=False):

@@ -15,6 +15,7 @@ from nats.errors import Error
 from nats.protocol import command
 
 from runbus.broker.message import Message, Splitter
+from runbus.runtime.logs import log
 
 
 class Wire(Client):
@@ -69,11 +70,12 @@ class Wire(Client):
             self._soon(self._write)
 
     def _write(self) -> None:
-        try:
-            while self._last_calls:
+        while self._last_calls:
+            try:
                 self._last_calls.pop()()
-        finally:
-            outgoing, self._outgoing, self._is_write_due = self._outgoing, [], False
+            except Exception:
+                log.exception("broker.handler_failed")
+        outgoing, self._outgoing, self._is_write_due = self._outgoing, [], False
         if outgoing and not self.lost.is_set() and not (socket := self._transport._io_writer.transport).is_closing():
             socket.write(b"".join(outgoing))
 
