@@ -2,6 +2,8 @@
 
 runbus dev examples/assistant.py
 runbus run notes "Note that the boiler is due for a service."
+
+Set OPENAI_API_KEY, or MODEL and its key. Without one a mock model answers, and calls no tool.
 """
 
 import os

@@ -46,5 +46,7 @@ async def main(agent, database, count):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     with closing(sqlite3.connect(sys.argv[2], timeout=60)) as opened:
         asyncio.run(main(sys.argv[1], opened, int(sys.argv[3])))

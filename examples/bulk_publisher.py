@@ -41,4 +41,6 @@ async def main(agent, batch, count):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     asyncio.run(main(sys.argv[1], sys.argv[2], int(sys.argv[3])))

@@ -1,6 +1,6 @@
 """A LangGraph graph with a tool, per-run context, shared state and an approval.
 
-pip install ".[langgraph]" langchain-openai
+pip install -e ".[langgraph]" langchain-openai
 OPENAI_API_KEY=... runbus dev examples/langgraph_agent.py
 """
 

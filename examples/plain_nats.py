@@ -2,14 +2,15 @@
 
 import asyncio
 import json
+import os
 import sys
 import uuid
 
 import nats
 
 
-async def main(agent: str, text: str, url: str = "nats://127.0.0.1:4222") -> None:
-    connection = await nats.connect(url)
+async def main(agent: str, text: str, url: str = os.environ.get("RUNBUS_NATS_URL", "nats://127.0.0.1:4222")) -> None:
+    connection = await nats.connect(url.split(","))
     thread, run, inbox = uuid.uuid4().hex, uuid.uuid4().hex, connection.new_inbox()
     live = await connection.subscribe(f"runbus.events.default.{thread}.{run}")
     replies = await connection.subscribe(inbox)
@@ -41,4 +42,6 @@ async def main(agent: str, text: str, url: str = "nats://127.0.0.1:4222") -> Non
     await connection.close()
 
 
+if len(sys.argv) not in (3, 4):
+    sys.exit(__doc__)
 asyncio.run(main(*sys.argv[1:]))

@@ -1,6 +1,6 @@
 """A pydantic-ai agent with a tool, per-run dependencies, shared state and an approval.
 
-pip install ".[pydantic-ai]"
+pip install -e ".[pydantic-ai]"
 OPENAI_API_KEY=... runbus dev examples/pydantic_ai_agent.py
 """
 

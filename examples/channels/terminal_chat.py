@@ -18,4 +18,4 @@ async def main(url: str) -> None:
                 await worker.ingest("terminal", "ana", text, message_id=uuid.uuid4().hex)
 
 
-asyncio.run(main(sys.argv[1]))
+asyncio.run(main(sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8080"))

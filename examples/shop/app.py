@@ -3,6 +3,8 @@
 runbus dev examples/shop/app.py --port 8080
 python examples/shop/backend.py http://127.0.0.1:8080
 runbus run shop "I'd like to buy a kettle."
+
+Set OPENAI_API_KEY, or MODEL and its key. Without one a mock model answers, and calls no tool.
 """
 
 import os
