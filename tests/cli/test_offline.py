@@ -133,3 +133,9 @@ def test_any_text_is_made_harmless_and_json_keeps_its_value():
         text = "".join(chr(rng.choice([rng.randrange(0xA0), rng.randrange(0x2020, 0x2070), 0x5C])) for _ in range(20))
         assert not any(ord(each) < 32 or 127 <= ord(each) < 160 for each in set(harmless(text)) - set("\n\t"))
         assert json.loads(as_json(text)) == text
+
+
+def test_doctor_finds_a_bad_access_setting_even_with_no_credentials_set(runbus, monkeypatch):
+    monkeypatch.setenv("RUNBUS_ALLOWED_ORIGINS", "app.example.com")
+    settings = runbus("doctor", "--json").json["findings"][0]
+    assert (settings["level"], "allowed_origins" in settings["message"]) == ("fault", True)

@@ -101,10 +101,10 @@ def test_ctrl_c_at_a_question_leaves_it_open(runbus, backend):
 
 
 def test_a_script_is_never_asked_and_answers_with_a_flag(runbus):
-    asked = runbus("run", "approve", "refund", "--thread", "order 1")
+    asked = runbus("run", "approve", "refund", "--thread", "order 1", "--owner", "ana")
     assert asked.code == 3
-    assert "runbus run approve --thread 'order 1'" in asked.err
-    answered = runbus("run", "approve", "--thread", "order 1", "--answer", '{"approved": true}')
+    assert "runbus run approve --thread 'order 1' --owner ana" in asked.err
+    answered = runbus("run", "approve", "--thread", "order 1", "--owner", "ana", "--answer", '{"approved": true}')
     assert (answered.code, answered.json) == (0, [["Refund?", {"approved": True}]])
 
 

@@ -19,6 +19,29 @@ def request(seed="s", **members):
     return parse_request(json.dumps({"messages": []} | members).encode(), "agent", Caller(), seed, Limits())
 
 
+def test_a_role_in_another_case_is_the_same_request():
+    clean, *others = (request(messages=[{"role": role, "content": "Hi"}]) for role in ("user", "User", " USER "))
+    assert others == [clean, clean]
+
+
+@pytest.mark.parametrize(
+    ("members", "advice"),
+    [
+        ({"messages": [{"role": "human", "content": "Hi"}]}, "system, user, assistant"),
+        ({"run_id": "mine"}, "`runId`"),
+        ({"threadId": "one", "ThreadID": "another"}, "`threadId`"),
+    ],
+)
+def test_a_slip_that_would_be_ignored_is_refused_with_the_right_spelling(members, advice):
+    with pytest.raises(RequestError, match=advice):
+        request(**members)
+
+
+def test_a_newer_role_or_member_and_a_name_in_both_spellings_pass():
+    messages = [{"id": "1", "role": "Narrator"}, {"id": "2", "role": "user", "content": "Hi"}]
+    assert request(messages=messages, runId="r", run_id="r", newer=1).input["messages"] == messages
+
+
 @pytest.mark.parametrize("trigger", Trigger)
 def test_no_trigger_moves_a_run_that_has_ended(trigger):
     assert set(ENDED) == {"finished", "interrupted", "cancelled", "failed"}

@@ -29,6 +29,7 @@ from runbus.lifecycle.request import Identity, decode
 from runbus.lifecycle.status import ENDED, Status
 
 _REFUSED = "refused"
+_WHAT_A_LINE_IS = 'A line must be one request, as in {"messages": […]}, or the text to send in double quotes.'
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -80,11 +81,15 @@ class _Batch:
         self.advance()
 
     def _prepare(self, number: int, line: bytes) -> Request:
-        value = decode(line, object, self.limits)
+        try:
+            value = decode(line, object, self.limits)
+        except RequestError as error:
+            error.message += f" {_WHAT_A_LINE_IS}" if error.code == "INVALID_JSON" else ""
+            raise
         if isinstance(value, str):
             value = {"messages": [{"role": "user", "content": value}]}
         if not isinstance(value, dict):
-            raise RequestError("A line must be a request object, or the text to send as a JSON string.")
+            raise RequestError(_WHAT_A_LINE_IS)
         if value.get("runId") is None:
             # From the content and not the line's number, so that mending one line leaves the others' ids alone.
             content = _sorted_json(value)

@@ -1,5 +1,7 @@
 """How the commands that talk to a running runbus find it."""
 
+import shlex
+import sys
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -8,6 +10,7 @@ from runbus.broker.settings import NatsSettings
 from runbus.cli.terminal import UsageError
 from runbus.client import Client
 from runbus.client.over_nats import open_broker
+from runbus.runtime.secrets import redact
 from runbus.runtime.settings import SecondsOrZero, invalid, setting
 
 
@@ -27,6 +30,15 @@ class ClientSettings(NatsSettings):
 def client_for(settings: ClientSettings) -> Client:
     token, owner = settings.token or None, settings.owner or None
     return Client(settings.url or settings, token=token, owner=owner, patience=settings.patience)
+
+
+def command_line(*words: str) -> str:
+    """A command to suggest, with those flags of this one that say where and for whom."""
+    given, flags = sys.argv[2:], []
+    for flag, following in zip(given, [*given[1:], ""], strict=True):
+        if flag.partition("=")[0] in ("--owner", "--url", "--nats-url", "--namespace"):
+            flags += [flag] if "=" in flag else [flag, following]
+    return shlex.join(["runbus", *words, *map(redact, flags)])
 
 
 def broker_for(settings: NatsSettings) -> AbstractAsyncContextManager[Broker]:

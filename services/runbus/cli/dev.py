@@ -105,13 +105,14 @@ class _Supervisor:
     def _announce(self, agents: list[str]) -> None:
         stack = self.stack
         flag = "" if stack.nats_url.endswith(":4222") else f" --nats-url {stack.nats_url}"
+        first = agents[-1 if self.has_model else 0]
         lines = {
             "playground": f"{stack.url}/",
-            "AG-UI": f"{stack.url}/api/v1/agents/{agents[0]}",
+            "AG-UI": f"{stack.url}/api/v1/agents/{first}",
             "NATS": stack.nats_url,
             "agents": ", ".join(agents),
             "data": stack.directory,
-            "try": f'runbus run {agents[0]} "Hello"{flag}',
+            "try": f'runbus run {first} "Hello"{flag}',
         }
         details = "".join(f"\n  {label:<12}{value}" for label, value in lines.items())
         terminal.write(sys.stdout, ("runbus is ready. Ctrl+C stops it.", "green"), (details, None))
@@ -146,6 +147,8 @@ async def _watch(app: str, data_dir: Path, edited: asyncio.Event) -> None:
 
     async for changes in watchfiles.awatch(root, watch_filter=is_source, ignore_permission_denied=True):
         for _, path in changes:
+            if Path(path).name == "runbus.toml":
+                note("Only the host reads runbus.toml again. For the rest, restart `runbus dev`.", "yellow")
             with suppress(OSError):  # Python would trust it after a second edit of the same size in the same second
                 Path(cache_from_source(path)).unlink()
         edited.set()

@@ -41,13 +41,11 @@ class Finding:
 @with_settings(ClientSettings, checks_file=False)
 async def doctor(*, json: Json = False, settings: ClientSettings) -> int:
     """Check the settings, the broker, its stores, the services and the agents. Exits with 1 if there is a fault."""
-    findings = []
-    async for finding in _examine(settings):
-        findings.append(finding)
-        if not json:
-            fix = f"\n{'':<18}Fix: {finding.fix}" if finding.fix else ""
-            text = f"{finding.check:<10}{finding.message}{fix}"
-            terminal.write(sys.stdout, (f"{finding.level:<8}", _STYLES[finding.level]), (text, None))
+    findings = [finding async for finding in _examine(settings)]
+    for finding in () if json else findings:
+        fix = f"\n{'':<18}Fix: {finding.fix}" if finding.fix else ""
+        text = f"{finding.check:<10}{finding.message}{fix}"
+        terminal.write(sys.stdout, (f"{finding.level:<8}", _STYLES[finding.level]), (text, None))
     healthy = all(finding.level != "fault" for finding in findings)
     if json:
         terminal.show_json({"healthy": healthy, "findings": findings})

@@ -63,7 +63,7 @@ def overview() -> str:
 def _run(name: str, arguments: list[str]) -> int:
     if name != "host":  # nats-py loads it if it is installed, for WebSockets, which would add a third to the start
         sys.modules["aiohttp"] = None  # type: ignore[assignment]
-    from cyclopts import App, CycloptsError, Parameter
+    from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
     from runbus.cli import terminal
     from runbus.errors import RunbusError
@@ -77,7 +77,8 @@ def _run(name: str, arguments: list[str]) -> int:
         sys.stdout.flush()
         return status or 0
     except (CycloptsError, terminal.UsageError) as error:
-        terminal.note(f"{error}\nSee `runbus {name} --help`.", style=None)
+        hint = " Put a text that has spaces in quotes." if isinstance(error, UnusedCliTokensError) else ""
+        terminal.note(f"{error}{hint}\nSee `runbus {name} --help`.", style=None)
         return terminal.MISUSE
     except RunbusError as error:
         terminal.show_error(error, as_json="--json" in arguments)

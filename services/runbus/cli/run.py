@@ -1,7 +1,6 @@
 """`runbus run`."""
 
 import asyncio
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 from cyclopts import Parameter, validators
 
 from runbus.cli import questions, terminal
-from runbus.cli.connecting import ClientSettings, client_for
+from runbus.cli.connecting import ClientSettings, client_for, command_line
 from runbus.cli.display import Display
 from runbus.cli.flags import Json, with_settings
 from runbus.cli.terminal import UsageError, note
@@ -135,7 +134,7 @@ async def _attend(client: Client, request: Request, display: Display) -> Event |
     canceller.cancel()
     await asyncio.gather(canceller, return_exceptions=True)
     if showing.cancelled():
-        note(f"The run may go on. See: {shlex.join(['runbus', 'status', run.thread_id, run.run_id])}", style=None)
+        note(f"The run may go on. See: {command_line('status', run.thread_id, run.run_id)}", style=None)
         raise KeyboardInterrupt
     ending = showing.result()
     if pressed.is_set():
@@ -153,7 +152,7 @@ def _ask(agent: str, thread: str, asked: list[JsonObject], *, may_ask: bool) -> 
     else:
         for interrupt in asked:
             questions.describe(interrupt)
-    note(f"To answer: {shlex.join(['runbus', 'run', agent, '--thread', thread])} [--answer JSON]", style=None)
+    note(f"To answer: {command_line('run', agent, '--thread', thread)} [--answer JSON]", style=None)
     return []
 
 

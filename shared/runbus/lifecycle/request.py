@@ -3,14 +3,14 @@
 import codecs
 import hashlib
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from runbus.errors import AccessError, RequestError
 from runbus.lifecycle.keys import DEFAULT_OWNER, RunKey, derive_id
 from runbus.lifecycle.options import AgentOptions, Limits, OnBusy, OnDisconnect
-from runbus.protocol import Context, JsonObject, ResumeEntry, Tool, check_depth, parse_input, without_nulls
+from runbus.protocol import Context, JsonObject, Message, ResumeEntry, Tool, check_depth, parse_input, without_nulls
 
 T = TypeVar("T")
 Id = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
@@ -65,6 +65,10 @@ class RunBody(Envelope, frozen=True, kw_only=True):
     resume: list[ResumeEntry] = []
     protocol_version: str | None = None
     parent_run_id: str | None = None
+
+
+_ROLES = [str(kind.__struct_config__.tag) for kind in get_args(Message)]
+_MEMBERS = {name.lower(): name for name in RunBody.__struct_encode_fields__}
 
 
 class Identity(msgspec.Struct, frozen=True, rename="camel"):
@@ -127,13 +131,17 @@ def parse_request(body: bytes, agent: str, caller: Caller, seed: str, limits: Li
     except msgspec.ValidationError as error:
         raise _wrong_shape(error) from None
     identity = identify(envelope, agent, caller, seed)
+    _refuse_misspelt_members(value)
     value.pop("runbus", None)
     value |= {"threadId": identity.thread_id, "runId": identity.run_id}
     if isinstance(messages := value.get("messages"), list):
         for index, message in enumerate(messages):
             if isinstance(message, dict) and message.get("id") is None:
                 message["id"] = derive_id(identity.thread_id, identity.run_id, index)
-    parse_input(value)
+            if isinstance(message, dict) and isinstance(role := message.get("role"), str) and role not in _ROLES:
+                message["role"] = role.strip().lower() if role.strip().lower() in _ROLES else role
+    if not parse_input(value).messages and messages:  # a newer AG-UI's roles are let through, but never alone
+        raise RequestError(f"No message has a known `role`. The roles are {', '.join(_ROLES)}.")
     if b"null" in body:  # Python clients send nulls that the official client would reject when it loads the thread
         value["messages"] = without_nulls({"type": "MESSAGES_SNAPSHOT", "messages": messages})["messages"]
     digest = hashlib.blake2b(_canonical([agent, value]), digest_size=12).hexdigest()
@@ -172,6 +180,14 @@ def may_use(caller: Caller, options: AgentOptions) -> bool:
         any(type(value) is type(other) and value == other for value in held(name) for other in listed(wanted))
         for name, wanted in options.require_claims.items()
     )
+
+
+def _refuse_misspelt_members(value: JsonObject) -> None:
+    """Unknown members are let through, so `run_id` would quietly leave a request without its id."""
+    for name in value.keys() - _MEMBERS.values():
+        meant = _MEMBERS.get(name.lower().replace("_", "").replace("-", ""))
+        if meant and value[name] not in (None, value.get(meant)):
+            raise RequestError(f"The request has `{name[:40]}`. Write it as `{meant}`.")
 
 
 def _wrong_shape(error: msgspec.ValidationError) -> RequestError:

@@ -41,8 +41,6 @@ class AccessSettings(SealSettings):
         ways_in = self.jwt_secret or self.jwks_url or self.api_keys or self.guests
         if self.auth == "none" and ways_in:
             raise invalid("auth", "is `none`, so the credentials that are also set would not be checked. Drop one.")
-        if self.auth != "none" and not ways_in:
-            raise invalid("auth", "set api_keys, jwt_secret or jwks_url; or, on a private network, RUNBUS_AUTH=none.")
         check_strength("jwt_secret", self.jwt_secret)
         check_strength("api_keys", self.api_keys, _SHORTEST_KEY)
         check_strength("worker_keys", self.worker_keys, _SHORTEST_KEY)
@@ -61,6 +59,8 @@ class AccessSettings(SealSettings):
                 ipaddress.ip_network(proxy)
             except ValueError as error:
                 raise invalid("trusted_proxies", f"{error}.") from None
+        if self.auth != "none" and not ways_in:  # last, since `runbus doctor` forgives this one
+            raise invalid("auth", "set api_keys, jwt_secret or jwks_url; or, on a private network, RUNBUS_AUTH=none.")
 
     def _validate_jwks(self) -> None:
         if urlsplit(self.jwks_url).scheme not in ("http", "https"):
