@@ -13,19 +13,10 @@ from hypothesis import strategies as st
 
 from runbus.errors import CATALOGUE, AgentError, RateLimitError
 from runbus.errors.classifier import classify, classify_response, provider_words
-from tests.models.corpus import CASES, assert_as_expected, name_of, reply_for
+from tests.models.failure_cases import RAISED_IN_STREAM, REFUSALS
 from tests.models.fake_provider import failure
 
 HELLO = [{"role": "user", "content": "Hi"}]
-REFUSED = [case for case in CASES if case["status"] != 200]
-SDKS_READ_AS_SUCCESS = {"gemini-prompt-blocked-in-200", "gemini-unframed-error-after-stop"}
-RAISED_IN_STREAM = [
-    case
-    for case in CASES
-    if case["when"] == "mid-stream"
-    and (case["end"] == "abort" or '"error"' in case["body"])
-    and case["name"] not in SDKS_READ_AS_SUCCESS
-]
 
 
 @pytest.fixture(scope="module")
@@ -41,27 +32,27 @@ def raised_by(action):
 
 
 def stream_with_sdk(api, http, **options):
-    if api == "anthropic-messages":
+    if api == "anthropic":
         client = anthropic.Anthropic(max_retries=0, http_client=http, **options)
         return list(client.messages.create(model="m", messages=HELLO, max_tokens=9, stream=True))
     client = openai.OpenAI(max_retries=0, http_client=http, **options)
     return list(client.chat.completions.create(model="m", messages=HELLO, stream=True))
 
 
-@pytest.mark.parametrize("case", REFUSED + RAISED_IN_STREAM, ids=name_of)
-def test_each_recorded_failure_gets_its_code_when_an_sdk_raises_it(provider, http, case):
-    provider.script(reply_for(case))
-    raised = raised_by(lambda: stream_with_sdk(case["api"], http))
-    assert_as_expected(classify(raised), case)
-    if case["expect"]["code"] == "LLM_AUTH":
-        assert not any(secret in provider_words(raised) for secret in case.get("must_not_leak", ()))
+@pytest.mark.parametrize("case", REFUSALS + RAISED_IN_STREAM, ids=str)
+def test_each_failure_gets_its_code_when_an_sdk_raises_it(provider, http, case):
+    provider.script(case.reply)
+    raised = raised_by(lambda: stream_with_sdk(case.provider, http))
+    case.check(classify(raised))
+    if case.code == "LLM_AUTH":
+        assert not any(secret in provider_words(raised) for secret in case.secrets)
 
 
-def test_each_recorded_refusal_gets_its_code_when_an_http_client_raises_it(provider, http):
-    for case in REFUSED:
-        provider.script(reply_for(case))
+def test_each_refusal_gets_its_code_when_an_http_client_raises_it(provider, http):
+    for case in REFUSALS:
+        provider.script(case.reply)
         response = http.post(f"{provider.url}/v1/chat/completions", json={})
-        assert_as_expected(classify(raised_by(response.raise_for_status)), case)
+        case.check(classify(raised_by(response.raise_for_status)))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +78,7 @@ def test_each_recorded_refusal_gets_its_code_when_an_http_client_raises_it(provi
         (200, {"error": {"code": 502, "message": "Upstream went away"}}, "PROVIDER_UNAVAILABLE"),
     ],
 )
-def test_the_rules_hold_beyond_the_recorded_cases(status, body, code):
+def test_the_rules_hold_for_other_providers_bodies(status, body, code):
     assert classify_response(status, body).code == code
 
 
@@ -144,9 +135,7 @@ def test_what_is_no_provider_failure_is_left_alone(provider, http):
     assert [classify(error) for error in (bug, own, loop, missing_order, TimeoutError())] == [None] * 5
 
 
-@pytest.mark.parametrize(
-    ("api", "variable"), [("openai", "OPENAI_API_KEY"), ("anthropic-messages", "ANTHROPIC_API_KEY")]
-)
+@pytest.mark.parametrize(("api", "variable"), [("openai", "OPENAI_API_KEY"), ("anthropic", "ANTHROPIC_API_KEY")])
 def test_a_missing_key_is_named_for_the_operator(monkeypatch, tmp_path, http, api, variable):
     monkeypatch.delenv(variable)
     monkeypatch.setenv("HOME", str(tmp_path))

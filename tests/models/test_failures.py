@@ -1,3 +1,4 @@
+import json
 from types import SimpleNamespace
 
 import anyio
@@ -7,9 +8,11 @@ from runbus.models import Endpoint, Model, caller
 from runbus.models.breaker import Breaker
 from runbus.testing import run_agent
 from tests.models.asking import ask, events_of, notices
-from tests.models.corpus import CASES, assert_as_expected, name_of, reply_for
+from tests.models.failure_cases import MISSED_BY_SDKS, OVERLOADED, RAISED_IN_STREAM, REFUSALS, Case
 from tests.models.fake_provider import Raw, Say, failure
+from tests.stack.processes import ROOT
 
+REPORTED = ROOT.parent / "shared/provider-errors.jsonl"
 TWENTY_TOKENS = " ".join(["half"] * 20)
 
 
@@ -31,14 +34,35 @@ def with_fallback(spare, **options):
     return Model("openai:m", fallbacks=[Endpoint("anthropic:spare", base_url=spare.url)], **options)
 
 
-@pytest.mark.parametrize("case", CASES, ids=name_of)
-async def test_each_recorded_failure_ends_the_run_with_its_code(provider, monkeypatch, case):
-    if case.get("end") == "stall":
-        monkeypatch.setenv("RUNBUS_MODEL_STALL_TIMEOUT", "0.05")
-    provider.script(reply_for(case))
-    outcome = await ask(Model("anthropic:m" if case["api"] == "anthropic-messages" else "openai:m", retries=0))
-    assert_as_expected(outcome.error, case)
+async def assert_ends_the_run(case, provider, monkeypatch):
+    provider.script(case.reply)
+    with monkeypatch.context() as patch:
+        if case.reply.end == "stall":
+            patch.setenv("RUNBUS_MODEL_STALL_TIMEOUT", "0.05")
+        outcome = await ask(Model(f"{case.provider}:m", retries=0))
+    case.check(outcome.error)
     assert [message["role"] for message in outcome.messages] == ["user"]
+    return outcome.error
+
+
+@pytest.mark.parametrize("case", REFUSALS + RAISED_IN_STREAM + MISSED_BY_SDKS, ids=str)
+async def test_each_failure_ends_the_run_with_its_code(provider, monkeypatch, case):
+    await assert_ends_the_run(case, provider, monkeypatch)
+
+
+@pytest.mark.skipif(not REPORTED.exists(), reason="the collection of publicly reported failures is not in the project")
+async def test_each_publicly_reported_failure_ends_the_run_with_its_code(provider, monkeypatch):
+    for row in map(json.loads, REPORTED.read_text().splitlines()):
+        expected = row["expect"]
+        case = Case(
+            row["name"],
+            expected["code"],
+            Raw(row["body"], row["status"], row["headers"], row.get("end", "close")),
+            expected["retry_after_seconds"],
+            row.get("must_not_leak", ()),
+            "anthropic" if row["api"] == "anthropic-messages" else "openai",
+        )
+        assert (await assert_ends_the_run(case, provider, monkeypatch)).retryable == expected["retryable"]
 
 
 async def test_five_retries_double_from_one_second_and_the_run_adds_none(provider, waits, name):
@@ -90,8 +114,7 @@ async def test_cancelling_ends_the_wait(provider, monkeypatch):
 
 
 async def test_an_overload_before_any_text_is_retried_with_nothing_to_take_back(provider):
-    overloaded = next(case for case in CASES if case["name"] == "anthropic-overloaded-first-frame")
-    provider.script(reply_for(overloaded), Say("Fine."))
+    provider.script(Raw(OVERLOADED), Say("Fine."))
     outcome = await ask(Model("anthropic:m"))
     assert outcome.text == "Fine."
     assert not events_of(outcome, "MESSAGES_SNAPSHOT")
