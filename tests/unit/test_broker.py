@@ -7,12 +7,10 @@ import time
 
 import pytest
 
-from runbus.broker.connection import Connection, Unavailable
-from runbus.broker.jetstream import JetStream, Refusal
+from runbus.broker.connection import Unavailable
+from runbus.broker.jetstream import Refusal
 from runbus.broker.message import Message, Splitter, encode_headers, header
-from runbus.broker.settings import NatsSettings
 from runbus.runtime.alarm import Alarm
-from tests.stack import Broker
 
 LINES = [b"PING\r\n", b"PONG\r\n", b"-ERR 'Stale Connection'\r\n", b'INFO {"text":"MSG a 1 0"}\r\n']
 PIECES = [b"", b"\r\n", b"MSG a 1 2\r\n", b"PING\r\n", b"\xff\x00", b"x" * 300]
@@ -52,21 +50,6 @@ async def test_an_alarm_keeps_to_its_latest_deadline_whether_that_is_sooner_or_l
         await waiting
         await alarm.wait(due := time.monotonic() + 0.05)
         assert due - 0.002 <= time.monotonic() < began + 60
-
-
-@pytest.fixture
-def broker(tmp_path):
-    broker = Broker(tmp_path).wait_ready()
-    yield broker
-    broker.kill()
-
-
-@pytest.fixture
-async def jetstream(broker):
-    connection = Connection(NatsSettings(nats_url=(broker.url,)), "test", quiet=True)
-    async with connection.kept_open():
-        await connection.connected.wait()
-        yield JetStream(connection, patience=5)
 
 
 @pytest.mark.parametrize("direct", [True, False])

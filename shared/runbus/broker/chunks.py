@@ -54,5 +54,9 @@ class Chunks:
         with suppress(RequestError):
             await self.take(path, pieces)
 
-    async def purge(self, path: str, *, before: int = 0) -> None:
-        await self._jetstream.purge(self._stream, self._prefix + path, before=before)
+    async def drop_before(self, path: str, seq: int) -> None:
+        """One by one, because nats-server 2.9 and 2.10 take a purge up to sequence 1 for a purge of everything."""
+        async for piece in self._jetstream.walk(self._stream, self._prefix + path):
+            if piece.seq >= seq:
+                return
+            await self._jetstream.delete(self._stream, piece.seq)

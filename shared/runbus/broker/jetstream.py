@@ -223,8 +223,8 @@ class JetStream:
             if refusal.number not in (_NO_SEQUENCE, _DELETE_FAILED):  # already gone
                 raise
 
-    async def purge(self, stream: str, subject: str, *, before: int = 0) -> None:
-        await self.call(f"STREAM.PURGE.{stream}", {"filter": subject} | ({"seq": before} if before else {}))
+    async def purge(self, stream: str, subject: str) -> None:
+        await self.call(f"STREAM.PURGE.{stream}", {"filter": subject})
 
     async def _make_consumer(self, stream: str, subject: str, seq: int) -> tuple[str, int]:
         """Returns its name, and how many messages it has to give."""

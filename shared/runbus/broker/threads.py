@@ -85,7 +85,7 @@ class Threads:
     async def sweep(self, key: ThreadKey, version: Version) -> None:
         """Drop the chunks that a writer left behind when it died."""
         if version.chunks:
-            await self._histories.purge(key.path, before=version.chunks[0])
+            await self._histories.drop_before(key.path, version.chunks[0])
 
     async def remove(self, version: Version) -> None:
         await self._jetstream.delete(self._stream, version.seq)
