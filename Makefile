@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q
 SLOW := tests/browser tests/bulk tests/chaos tests/cli/slow tests/deploy tests/llama
 
 .PHONY: install demo test lint docs constraints chaos test-browser test-bulk test-deploy test-dev test-llama test-package \
-	test-versions bench bench-variants bench-wide soak
+	test-versions bench bench-rivals bench-variants bench-wide soak
 
 install: $(VENV)/installed
 
@@ -64,6 +64,10 @@ test-versions: testable
 
 bench: testable redis
 	$(BIN)/python -m bench.headline
+
+bench-rivals: testable
+	scripts/get-rivals $(BIN)/uv
+	$(BIN)/python -m bench.headline --seconds 3 --first-level 50 --step 50 --peers LangGraph Aegra Temporal runbus
 
 bench-variants: testable
 	$(BIN)/python -m bench.headline --seconds 2 --rounds 1 --first-level 400 --peers runbus "ag_ui models" "JWT and limits" "three nodes" "sync always"
