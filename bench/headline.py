@@ -70,7 +70,7 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["direct", "redis", "runbus"])
     parser.add_argument("--workloads", nargs="+", default=["burst", "short", "first", "paced"])
     parser.add_argument("--seconds", type=float, default=5)
-    parser.add_argument("--first-level", type=int, default=300, help="paced: where the climb starts")
+    parser.add_argument("--first-level", type=int, default=100, help="paced: where the climb starts")
     parser.add_argument("--step", type=int, default=100, help="paced: how far apart its levels are")
     parser.add_argument("--rounds", type=int, default=3, help="each figure but paced capacity is their median")
     options = parser.parse_args()

@@ -5,7 +5,6 @@ milliseconds and saves an append, a republish and a socket write for every token
 """
 
 import asyncio
-import math
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,9 +23,10 @@ from runbus.runtime.tasks import Tasks
 TICK = 0.25
 _RESEND_AFTER = 0.75
 _CHECK_AFTER = 5.0  # a silent run asks whether it still holds, in case its Stop was lost
-_LINGER_PER_RUN = 0.00025
+_LINGER_PER_RUN = 0.0003
 _FEW_RUNS = 4
-_LONG_LINGER, _SLOT_MILLISECONDS = 0.03, 8
+_LONG_LINGER = 0.03
+_WIDEST_SLOT_MILLISECONDS = 8
 _encode = msgspec.json.Encoder().encode
 
 
@@ -45,6 +45,13 @@ class Attempt:
     sent_at: float = 0
     waiting_since: float = 0
     """When the oldest of its unsent output was made."""
+
+
+def slot_for(since: float, linger: float) -> int:
+    """The millisecond in which output leaves: the last tick within its linger, so that many runs share one message."""
+    milliseconds = max(int(linger * 1000), 1)
+    tick = min(1 << milliseconds.bit_length() - 1, _WIDEST_SLOT_MILLISECONDS)  # powers of two keep ticks aligned
+    return (int(since * 1000) + milliseconds) // tick * tick
 
 
 class Courier:
@@ -104,10 +111,7 @@ class Courier:
             return
         slot = 0
         if not urgent and runs > _FEW_RUNS:
-            linger = self._linger() if attempt.number else 0  # never on a first token
-            # In whole milliseconds, rounded so that runs that fall due together leave in one message.
-            step = _SLOT_MILLISECONDS if linger > _LONG_LINGER else 1
-            slot = math.ceil((attempt.waiting_since + linger) * 1000 / step) * step
+            slot = slot_for(attempt.waiting_since, self._linger() if attempt.number else 0)  # never on a first token
         if slot not in self._slots:
             self._slots[slot] = []
             self._loop.call_later(max(slot / 1000 - now, 0), self._dispatch, slot)

@@ -9,5 +9,5 @@ from runbus.runtime.settings import Count, SecondsOrZero, setting
 @dataclass(frozen=True, kw_only=True)
 class HostSettings(StoreSettings, ServiceSettings, SealSettings):
     max_runs: Count = setting(2000, "The most runs on this host at once. Further ones wait, or go to another host.")
-    max_linger: SecondsOrZero = setting(0.062, "The longest that a busy host lets a token wait for others to join it.")
+    max_linger: SecondsOrZero = setting(0.07, "The longest that a busy host lets a token wait for others to join it.")
     drain: SecondsOrZero = setting(900.0, "Seconds that runs get to end after SIGTERM.")
