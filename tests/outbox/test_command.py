@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from runbus.lifecycle.keys import token
 from tests.cli.shell import Shell
 from tests.outbox.sending import publish, reaches, send
 from tests.stack import bare, eventually
@@ -51,3 +52,21 @@ async def test_what_was_published_wrongly_is_kept_for_an_operator(outbox, stack,
     await eventually(codes)
     assert (await outbox("retry", "--all", "--channel", "hook", "--owner", to, "--yes", "--json")).json["retried"] == 0
     assert (await outbox("drop", "--all", "--owner", to, "--yes", "--json")).json == {"dropped": 2}
+
+
+async def test_two_replicas_give_up_each_message_of_an_undeclared_channel_once_and_keep_its_status(stack, http, to):
+    async with bare(stack.nats_url) as nats:
+        for _ in range(20):  # enough work for the replicas' sweeps to overlap
+            await asyncio.gather(*(publish(nats, to, channel="undeclared", owner=to) for _ in range(100)))
+
+        async def count(stream, subject):
+            return sum(((await nats.jetstream.stream_info(stream, subject)).state.subjects or {}).values())
+
+        async def is_swept():
+            return not await count("RUNBUS_SENDS", "runbus.send.undeclared")
+
+        await eventually(is_swept, 60)
+        letters = await count("RUNBUS_OUTBOX", f"runbus.outbox.dead.undeclared.*.{token(to)}")
+        receipts = await count("RUNBUS_RECEIPTS", f"runbus.receipt.*.{token(to)}")
+    await http.delete(f"/owners/{to}")
+    assert (letters, receipts) == (2000, 2000)

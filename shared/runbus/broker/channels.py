@@ -1,4 +1,4 @@
-"""One record for each channel: which replica sends for it, and how its destination is doing."""
+"""One record for each channel, and one for all undeclared: which replica has it, and how its destination is doing."""
 
 import time
 
@@ -43,8 +43,7 @@ class ChannelRecords:
 
     async def write(self, channel: str, state: ChannelState, after: int) -> int:
         """Raises `Conflict` unless `after` is still the record's sequence."""
-        subject = f"{self._namespace}.channel.{channel}"
-        return await self._jetstream.append(self._channels, subject, msgspec.json.encode(state), after)
+        return await self._jetstream.append(self._channels, self._subject(channel), msgspec.json.encode(state), after)
 
     async def all(self) -> dict[str, ChannelState]:
         found = self._jetstream.walk(self._channels, CHANNELS.filter(self._namespace))
@@ -64,7 +63,10 @@ class ChannelRecords:
             await self._jetstream.store(self._contact(chat), msgspec.json.encode(_Contact(FORMAT, at)))
 
     async def _last(self, channel: str) -> Stored | None:
-        return await self._jetstream.last(self._channels, f"{self._namespace}.channel.{token(channel)}")
+        return await self._jetstream.last(self._channels, self._subject(channel))
+
+    def _subject(self, channel: str) -> str:
+        return f"{self._namespace}.channel.{token(channel)}"
 
     def _contact(self, chat: Chat) -> str:
         return f"{self._namespace}.contact.{token(chat.owner)}"

@@ -1,17 +1,13 @@
-"""Which replica sends for a channel. One does at a time, so that order and backing off need no agreement.
-
-The holder rewrites the channel's record every second, conditionally. Another replica takes over once it has seen the
-record stand still for a lease; by then the holder, unable to write, has stopped. No clocks are compared.
-"""
+"""Which replica sends for a channel. One does at a time, so that order and backing off need no agreement."""
 
 import asyncio
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import anyio
 from msgspec.structs import replace
 
-from runbus.broker.channels import ChannelState
+from runbus.broker.jetstream import Conflict
 from runbus.broker.message import Message
 from runbus.delivery.api import Desk
 from runbus.delivery.channels.channel import Channel
@@ -21,17 +17,17 @@ from runbus.delivery.channels.whatsapp.sending import WhatsAppChannel
 from runbus.delivery.channels.worker import WorkerChannel
 from runbus.delivery.outbox import metrics
 from runbus.delivery.outbox.intake import take_in
+from runbus.delivery.outbox.lease import BEAT, Lease
 from runbus.delivery.outbox.schedule import Breaker
 from runbus.delivery.outbox.sender import Sender
 from runbus.delivery.outbox.waiting import Bell, Clock
 from runbus.errors import sole_cause
-from runbus.lifecycle.records import FORMAT
 from runbus.runtime.logs import log
 from runbus.runtime.tasks import every
 
-_BEAT, _LEASE = 1.0, 5.0
 _MEASURE_EVERY, _SWEEP_EVERY = 5.0, 2.0
 _UNDECLARED_AFTER = 60.0
+_SWEEPER = "(undeclared)"  # no channel can have this name
 
 
 async def run_outbox(desk: Desk) -> None:
@@ -48,30 +44,40 @@ async def run_outbox(desk: Desk) -> None:
 
 
 async def _sweep(desk: Desk) -> None:
-    """Give up the messages of channels that no replica has. During a rollout, another may have one that we lack."""
+    """Give up the messages of channels that no replica has.
+
+    It takes a lease, since of two replicas that moved one message, the slower would think it erased.
+    """
+    lease = Lease(desk, _SWEEPER)
+    with suppress(Conflict):
+        if await _undeclared(desk) and await lease.take():
+            for channel in await _undeclared(desk):
+                while await take_in(desk.broker, channel, is_declared=False):
+                    await lease.renew()
+            await lease.release()
+
+
+async def _undeclared(desk: Desk) -> list[str]:
+    """During a rollout, another replica may have a channel that we lack."""
     broker = desk.broker
-    for channel in set(await broker.outbox.channels_with_arrivals()) - desk.settings.channel_configs.keys():
-        if not await broker.channels.was_held_within(channel, _UNDECLARED_AFTER):
-            while await take_in(broker, channel, is_declared=False):
-                pass
+    unknown = set(await broker.outbox.channels_with_arrivals()) - desk.settings.channel_configs.keys()
+    return [channel for channel in unknown if not await broker.channels.was_held_within(channel, _UNDECLARED_AFTER)]
 
 
 class _Post:
     def __init__(self, desk: Desk, name: str, config: ChannelConfig) -> None:
         self._desk, self._broker, self._name, self._config = desk, desk.broker, name, config
-        self._records = desk.broker.channels
-        self._stopping, self._me = desk.service.stopping, desk.broker.connection.id
-        self._seq, self._state = 0, ChannelState(FORMAT)
+        self._stopping, self._lease = desk.service.stopping, Lease(desk, name)
         self._channel = self._open()
 
     async def serve(self) -> None:
         while not self._stopping.is_set():
             try:
-                if await self._take_over():
+                if await self._lease.take():
                     await self._hold()
             except Exception as error:
                 log.warning("channel.not_held", channel=self._name, reason=repr(sole_cause(error)))
-                await Clock().nap(_BEAT, self._stopping)
+                await Clock().nap(BEAT, self._stopping)
         await self._channel.close()
 
     def _open(self) -> Channel:
@@ -79,25 +85,12 @@ class _Post:
             case WebhookConfig():
                 return WebhookChannel(self._config)
             case WhatsAppConfig():
-                return WhatsAppChannel(self._config, self._records)
+                return WhatsAppChannel(self._config, self._broker.channels)
             case WorkerConfig():
                 return WorkerChannel(self._name, self._config, self._broker.workers)
 
-    async def _take_over(self) -> bool:
-        still_since = time.monotonic()
-        while not self._stopping.is_set():
-            async with asyncio.timeout(_BEAT * 2):
-                seq, self._state = await self._records.read(self._name)
-            if seq != self._seq:
-                self._seq, still_since = seq, time.monotonic()
-            if self._state.holder in ("", self._me) or time.monotonic() - still_since > _LEASE:
-                await self._write(holder=self._me)
-                return True
-            await Clock().nap(_BEAT / 2, self._stopping)
-        return False
-
     async def _hold(self) -> None:
-        settings, state, name, arrivals = self._desk.settings, self._state, self._name, Bell()
+        settings, state, name, arrivals = self._desk.settings, self._lease.state, self._name, Bell()
         breaker = Breaker(settings.schedule.backoff, state.paused_until, state.pauses, state.error)
         sender = Sender(name, self._channel, self._config, self._broker, settings.schedule, breaker)
 
@@ -115,10 +108,8 @@ class _Post:
                 await sender.finish()
             group.cancel_scope.cancel()
 
-        async def renew(holder: str) -> None:
-            await self._write(
-                holder=holder, paused_until=breaker.paused_until, pauses=breaker.pauses, error=breaker.error
-            )
+        def note_breaker() -> None:
+            self._note(paused_until=breaker.paused_until, pauses=breaker.pauses, error=breaker.error)
 
         log.info("channel.taken", channel=name)
         with ExitStack() as afterwards:
@@ -132,18 +123,19 @@ class _Post:
                     group.start_soon(work)
                 group.start_soon(every, _MEASURE_EVERY, self._measure)
                 while True:
-                    await asyncio.sleep(_BEAT)
+                    await asyncio.sleep(BEAT)
                     with anyio.CancelScope(shield=True):  # or we would not know which sequence the record has
-                        await renew(self._me)
-        await renew("")
+                        note_breaker()
+                        await self._lease.renew()
+        note_breaker()
+        await self._lease.release()
 
-    async def _write(self, **changes: object) -> None:
-        async with asyncio.timeout(_LEASE - 2 * _BEAT):
-            self._seq = await self._records.write(self._name, replace(self._state, **changes), self._seq)
+    def _note(self, **changes: object) -> None:
+        self._lease.state = replace(self._lease.state, **changes)
 
     async def _measure(self) -> None:
         oldest = await self._broker.outbox.next_pending(self._name, 1)
         waiting = await self._broker.outbox.count_pending(self._name) if oldest else 0
-        self._state = replace(self._state, waiting=waiting)
+        self._note(waiting=waiting)
         metrics.WAITING.labels(self._name).set(waiting)
         metrics.OLDEST.labels(self._name).set(time.time() - oldest[2] if oldest else 0)
