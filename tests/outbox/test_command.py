@@ -59,14 +59,11 @@ async def test_two_replicas_give_up_each_message_of_an_undeclared_channel_once_a
         for _ in range(20):  # enough work for the replicas' sweeps to overlap
             await asyncio.gather(*(publish(nats, to, channel="undeclared", owner=to) for _ in range(100)))
 
-        async def count(stream, subject):
-            return sum(((await nats.jetstream.stream_info(stream, subject)).state.subjects or {}).values())
-
         async def is_swept():
-            return not await count("RUNBUS_SENDS", "runbus.send.undeclared")
+            return not await nats.count("RUNBUS_SENDS")
 
         await eventually(is_swept, 60)
-        letters = await count("RUNBUS_OUTBOX", f"runbus.outbox.dead.undeclared.*.{token(to)}")
-        receipts = await count("RUNBUS_RECEIPTS", f"runbus.receipt.*.{token(to)}")
+        letters = await nats.stored("RUNBUS_OUTBOX", f"runbus.outbox.dead.undeclared.*.{token(to)}")
+        receipts = await nats.stored("RUNBUS_RECEIPTS", f"runbus.receipt.*.{token(to)}")
     await http.delete(f"/owners/{to}")
-    assert (letters, receipts) == (2000, 2000)
+    assert (len(letters), len(receipts)) == (2000, 2000)

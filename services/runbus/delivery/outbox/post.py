@@ -51,7 +51,7 @@ async def _sweep(desk: Desk) -> None:
     lease = Lease(desk, _SWEEPER)
     with suppress(Conflict):
         if await _undeclared(desk) and await lease.take():
-            for channel in await _undeclared(desk):
+            for channel in await _undeclared(desk):  # again, since the wait for the lease may have been long
                 while await take_in(desk.broker, channel, is_declared=False):
                     await lease.renew()
             await lease.release()
